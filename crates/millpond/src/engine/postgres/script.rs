@@ -52,9 +52,9 @@ macro_rules! files {
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
     "common", "tickets", "floors", "rewind", "limits", "errors", "stories", "late", "receipts", "bundles",
-    "circles", "following", "endings", "moves", "keeping", "timers", "send", "joining", "receive", "settle",
-    "queues", "reading", "bundle_calls", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
-    "public", "vitals", "maintain", "migrating/seal"
+    "circles", "following", "endings", "packs", "plain_acks", "moves", "keeping", "timers", "send",
+    "joining", "receive", "settle", "queues", "reading", "bundle_calls", "capped", "catalog", "topics",
+    "groups", "polling", "replies", "transfer", "arguments", "public", "vitals", "maintain", "migrating/seal"
 );
 
 /// A query for the schema's version, which is 0 if there is no schema. It reads only the catalog,

@@ -127,14 +127,17 @@ create or replace function _tell_bundles(change text, extras jsonb[], results te
 language plpgsql as $$
 declare
     names text[];
+    has_followers boolean;
 begin
-    perform _adopt_late_members(name)
-    from (select distinct extra ->> 'bundle' as name from unnest(extras) extra where extra ? 'position') named;
+    select array_agg(name) filter (where name is not null), bool_or(follows) into names, has_followers from (
+        select distinct case when extra ? 'position' then extra ->> 'bundle' end as name, extra ? 'follower' follows
+        from (select unnest(extras) extra) given) ties;
+    perform _adopt_late_members(name) from (select distinct unnest(names) as name) named;
     with changed as (
         -- A job in a dead-letter queue is dead to its bundle for as long as it is there, and then lost.
         update members m set state = case when not given.extra ? 'dead_letter' then change else 'lost' end,
             result = case when not given.extra ? 'dead_letter' then nullif(given.result, 'null') end
-        from unnest(extras, results) given(extra, result), lateral (
+        from (select unnest(extras) extra, unnest(results) result) given, lateral (
             select ctid from members
             where name = given.extra ->> 'bundle' and position = (given.extra -> 'position')::bigint offset 0
         ) own
@@ -143,9 +146,9 @@ begin
             and (change <> 'open' or m.generation > (_bundle(m.name)).floor)
         returning m.name
     )
-    select array_agg(distinct name) into names from changed;
+    select array_agg(name) into names from (select distinct name from changed) named;
 
-    if exists (select from unnest(extras) extra where extra ? 'follower') then
+    if has_followers then
         with own as (
             select f.ctid as row, f.name, extra from unnest(extras) extra, lateral (
                 select ctid, name from followers where ticket = (extra -> 'follower')::bigint offset 0) f

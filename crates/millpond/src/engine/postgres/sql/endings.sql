@@ -1,5 +1,5 @@
--- The one place where a job ends. Whatever has to follow the end of a job belongs in `_announce_ends`, and no other file
--- makes a message done, canceled or dead, or deletes one.
+-- The one place where a job ends. Whatever has to follow the end of a job belongs in `_announce_ends`. Only this
+-- file and its fast paths, in `plain_acks.sql`, make a message done, canceled or dead, or delete one.
 
 -- Returns whether a queue keeps no finished job, unless that has a result.
 create or replace function _keeps_none(q queues) returns boolean language sql immutable
@@ -172,76 +172,6 @@ begin
     end loop;
     if _is_broker() then
         perform _notify('q', target.name);
-    end if;
-end $$;
-
--- Returns whether `_end_jobs` would only make this row done for an ack, or only delete it unless `is_kept`. Most acks are
--- plain, and use the two fast paths below. An ack is not plain if the job's end needs any other work.
-create or replace function _can_ack_plainly(m messages, receipt text, "row" tid, of_queue bigint, now bigint,
-    is_kept boolean default false) returns boolean language sql immutable
-    return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue and coalesce(m.at, 0) > now
-        and (is_kept or m.chosen_id is null) and m.key is null and m.result is null;
-
--- Acks the message if that only has to change or delete its row, and returns whether it did. This costs less than a batch
--- of one.
-create or replace function _ack_one_plainly(queue text, receipt text) returns boolean language plpgsql as $$
-declare
-    now bigint := _now();
-    of_queue bigint;
-    is_kept boolean;
-begin
-    -- A statement of its own, since calls have to lock `queues` before `messages`, as a migration does.
-    select id, not _keeps_none(q) into of_queue, is_kept from queues q where name = queue;
-    if is_kept then
-        update messages m set state = 'done', at = now, ticket = nextval('tickets'), token = null, first_end = null
-        where m.ctid = _row_of(receipt) and _can_ack_plainly(m, receipt, m.ctid, of_queue, now, true) and m.extra is null;
-    else
-        delete from messages m
-        where m.ctid = _row_of(receipt) and _can_ack_plainly(m, receipt, m.ctid, of_queue, now) and m.extra is null;
-    end if;
-    return found;
-end $$;
-
--- Acks the messages whose rows only have to be changed or deleted, and tells their bundles. Returns their receipts, and how
--- long each one's attempt ran. Jobs that are kept have to finish in the order given, so then it acks all or none.
-create or replace function _ack_batch_plainly(queue text, receipts text[], results text[] default null, out acked text[],
-    out ages bigint[]) language plpgsql as $$
-declare
-    now bigint := _now();
-    of_queue bigint;
-    is_kept boolean;
-    extras jsonb[];
-begin
-    acked := '{}'::text[];
-    select id, not _keeps_none(q) into of_queue, is_kept from queues q where name = queue;
-    if is_kept then
-        with given as materialized (
-            select receipt, result, _row_of(receipt) as row from unnest(receipts, results) listed(receipt, result)
-        ), finished as (
-            update messages m set state = 'done', at = now, ticket = nextval('tickets'), token = null, first_end = null,
-                result = nullif(given.result, 'null')
-            from given where m.ctid = given.row and m.token is not null
-                and (select bool_and(exists (
-                    select from messages m where m.ctid = given.row
-                        and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true))) from given)
-                and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true)
-            returning given.receipt, now - m.leased_at age, m.extra, m.result
-        )
-        select coalesce(array_agg(receipt), '{}'), array_agg(age), array_agg(extra) filter (where extra is not null),
-            array_agg(result) filter (where extra is not null)
-        into acked, ages, extras, results from finished;
-    elsif results is null then
-        with deleted as (
-            delete from messages m
-            using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-            where m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now)
-            returning given.receipt, now - m.leased_at age, m.extra
-        )
-        select coalesce(array_agg(receipt), '{}'), array_agg(age), array_agg(extra) filter (where extra is not null)
-        into acked, ages, extras from deleted;
-    end if;
-    if extras is not null then
-        perform _tell_bundles('done', extras, results);
     end if;
 end $$;
 

@@ -91,7 +91,7 @@ begin
     end if;
 end $$;
 
--- Stores messages as `_store` does, of which some have options. Those have been through `_number_jobs`, and go to
+-- Stores messages as `_store` does, of which some may have options. Those have been through `_number_jobs`, and go to
 -- `_join_bundles` afterwards.
 create or replace function _store_jobs(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
     content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[], ttls bigint[],
@@ -155,24 +155,27 @@ declare
     entry record;
     joined record;
     names text[] := '{}'::text[];
+    generations bigint[] := '{}'::bigint[];
+    generation_of jsonb;
     waiting text[] := '{}'::text[];
     refusal record;
     missing text;
     crowded text;
 begin
     for entry in
-        select name, bool_or(is_member and is_new) adds_member, bool_or(is_member and is_new and options ? 'after') adds_wait,
+        select name, bool_or(is_member and is_new) adds_member, bool_or(is_member and is_new and follows) adds_wait,
             bool_or(not is_member and is_new) adds_follower, array_agg(distinct queue) queues,
-            array_agg(distinct queue) filter (where is_new) new_queues, array_agg(queue order by ticket) job_queues,
-            array_agg(id order by ticket) ids, array_agg(options order by ticket) all_options,
-            array_agg(is_new order by ticket) are_new, array_agg(is_member order by ticket) are_members
+            array_agg(distinct queue) filter (where is_new) new_queues
         from (
-            select queue, id, options, not is_duplicate is_new, coalesce(options -> 'position', options -> 'follower')::bigint ticket
-            from unnest(job_queues, ids, all_options, are_duplicates) given(queue, id, options, is_duplicate)
+            -- A batch's jobs mostly have the same ties, and then one of them stands for all.
+            select queue, options ->> 'bundle' own, options -> 'after' after, options ? 'after' follows,
+                not is_duplicate is_new, min(coalesce(options -> 'position', options -> 'follower')::bigint) ticket
+            from (select unnest(job_queues) queue, unnest(all_options) options, unnest(are_duplicates) is_duplicate) given
+            group by 1, 2, 3, 4, 5
         ) job, lateral (
-            select options ->> 'bundle', true, 0::bigint where options ? 'bundle'
+            select own, true, 0::bigint where own is not null
             union all
-            select name, false, n from jsonb_array_elements_text(options -> 'after') with ordinality listed(name, n)
+            select name, false, n from jsonb_array_elements_text(after) with ordinality listed(name, n)
         ) tie(name, is_member, n)
         group by name order by min(array[ticket, n])
     loop
@@ -188,31 +191,37 @@ begin
             then
                 crowded := entry.name;
             end if;
-            with job as (
-                select * from unnest(entry.job_queues, entry.ids, entry.all_options, entry.are_new, entry.are_members)
-                    given(queue, id, options, is_new, is_member)
-                where is_new
-            ), followed as (
-                insert into followers
-                select (options -> 'follower')::bigint, entry.name, joined.generation, _identity(id), _demand(options), queue,
-                    options ->> 'bundle', (options -> 'position')::bigint
-                from job where not is_member
-            )
-            insert into members (name, position, generation, identity, state, queue, id)
-            select entry.name, (options -> 'position')::bigint, joined.generation, _identity(id), 'open', queue, id
-            from job where is_member;
         end if;
         missing := coalesce(missing, case when joined.generation is null then entry.name end);
         names := names || entry.name;
+        generations := generations || joined.generation;
         if entry.adds_wait then
             waiting := waiting || entry.name;
         end if;
     end loop;
 
+    -- If a bundle is missing, the call is refused below, and its followers get no rows.
+    select jsonb_object_agg(name, generation) into generation_of
+    from unnest(names, generations) named(name, generation) where generation is not null;
+    with job as not materialized (
+        select * from (
+            select unnest(job_queues) queue, unnest(ids) id, unnest(all_options) options, unnest(are_duplicates) is_duplicate
+        ) given where not is_duplicate
+    ), followed as (
+        insert into followers
+        select (options -> 'follower')::bigint, name, (generation_of -> name)::bigint, _identity(id), _demand(options), queue,
+            options ->> 'bundle', (options -> 'position')::bigint
+        from job, jsonb_array_elements_text(options -> 'after') name where options ? 'after' and generation_of ? name
+    )
+    insert into members (name, position, generation, identity, state, queue, id)
+    select options ->> 'bundle', (options -> 'position')::bigint, (generation_of -> (options ->> 'bundle'))::bigint,
+        _identity(id), 'open', queue, id
+    from job where options ? 'bundle';
+
     -- A duplicate is a member only if the job that has its id is one.
     select id, options ->> 'bundle' as name into refusal
     from unnest(job_queues, ids, all_options, are_duplicates) given(queue, id, options, is_duplicate)
-    where is_duplicate and options ? 'bundle' and not exists (
+    where (select true = any(are_duplicates)) and is_duplicate and options ? 'bundle' and not exists (
         select from messages known, lateral (
             select generation from members
             where name = known.extra ->> 'bundle' and position = (known.extra -> 'position')::bigint offset 0) own

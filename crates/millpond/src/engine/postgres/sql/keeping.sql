@@ -30,15 +30,18 @@ declare
     newest bigint[] := _newest_finished(q);
     k keeping;
 begin
-    if newest is null then
+    if _has_packs(q) then
+        return true;
+    elsif newest is null then
         return false;
     end if;
     k := _keeping(q, now);
     return newest is distinct from k.newest or coalesce(k.due_at <= now, false);
 end $$;
 
--- Moves a queue's marks on, and removes a step's worth of the plain jobs that nothing keeps. Returns how many. The caller
--- must have the queue's lock for tidying.
+-- Moves a queue's marks on, and removes a step's worth of the plain jobs that nothing keeps. Returns how many
+-- if more are left, and otherwise 0, so that a busy queue does not make brokers look more often. The caller must have the
+-- queue's lock for tidying.
 create or replace function _sort_out_finished(q queues, now bigint) returns integer language plpgsql as $$
 declare
     step constant integer := 5000;
@@ -46,6 +49,7 @@ declare
     most_bytes constant bigint := 16777216;
     longest constant bigint := 604800000;
     k keeping := _keeping(q, now);
+    has_more_packs boolean := _unpack(q, k.recent_from);
     passed record;
 begin
     k.newest := _newest_finished(q);
@@ -85,5 +89,5 @@ begin
                 and (at, ticket) < (k.recent_from[1], k.recent_from[2]) order by at limit 1) first));
     insert into keeping select (k).* on conflict (queue_id) do update
     set recent_from = k.recent_from, plain_from = k.plain_from, newest = k.newest, due_at = k.due_at;
-    return greatest(cardinality(passed.rows), case when passed.count = step then step end, 0);
+    return case when passed.count = step or has_more_packs then step else 0 end;
 end $$;

@@ -166,6 +166,7 @@ begin
     delete from floors where queue_id = q.id;
     delete from sizes where queue_id = q.id;
     delete from keeping where queue_id = q.id;
+    delete from packs where queue_id = q.id;
     delete from uncreated_queues where name = queue;
     delete from queues where name = queue;
     perform _follow_up();

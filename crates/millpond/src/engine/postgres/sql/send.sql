@@ -292,17 +292,12 @@ begin
             end if;
         end if;
         stored := 0;
-        replaced := false;
-        if all_options is null then
-            for id, state, duplicate in
-                select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
-                    keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
-                    delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
-                    leases[first:last], lock_timeout_ms is not null, holds_kept_ids)
-            loop
-                stored := stored + (not duplicate)::integer;
-                return next;
-            end loop;
+        -- Only a call that has to count or to join its jobs goes through them one by one.
+        if all_options is null and q.max_messages is null then
+            return query select *, false from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
+                keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
+                delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
+                leases[first:last], lock_timeout_ms is not null, holds_kept_ids);
         else
             for id, state, duplicate, replaced in
                 select * from _store_jobs(q, now, bodies[first:last], are_text[first:last], ids[first:last],

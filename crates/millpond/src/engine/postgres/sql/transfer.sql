@@ -26,6 +26,8 @@ create or replace function _export_messages(queue text) returns table (fields te
         select * from messages where queue_id = _id_of(queue) and lane is not null
         union all
         select * from messages where queue_id = _id_of(queue) and at is not null
+        union all
+        select (job).* from _packed_jobs where queue_id = _id_of(queue)
     ) m
     order by m.state not in ('leased', 'scheduled'), m.state,
         case m.state when 'ready' then m.lane when 'held' then m.place else m.at end, m.ticket

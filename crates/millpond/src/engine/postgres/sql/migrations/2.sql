@@ -155,6 +155,28 @@ create table keeping (
     due_at bigint
 ) with (fillfactor = 50);
 
+-- Jobs that were acked together, and that only `keep_last` keeps: see `packs.sql`. `at` and `ticket` are those of the last
+-- job. Since `jobs` has the type of `messages`, a column that is added to that table can have no default.
+create table packs (
+    queue_id bigint,
+    at bigint,
+    ticket bigint,
+    count integer not null,
+    bytes bigint not null,
+    jobs messages[] not null,
+    primary key (queue_id, at, ticket)
+) with (toast.autovacuum_vacuum_cost_delay = 1, toast.vacuum_truncate = false);
+-- Most packs are deleted unread within a second, so compressing them would be wasted.
+alter table packs alter column jobs set storage external;
+
+-- The jobs in those packs that newer packs have not pushed out. 16 MiB is the core's `KEEP_LAST_BYTES`.
+create view _packed_jobs as
+select q.id queue_id, unnest(p.jobs) job from queues q, lateral (
+    select jobs, sum(count) over newer - count <= q.keep_last and sum(bytes) over newer - bytes <= 16777216 is_recent
+    from packs where queue_id = q.id window newer as (order by at desc, ticket desc)
+    order by at desc, ticket desc limit q.keep_last + 1
+) p where p.is_recent;
+
 -- The jobs that were sent with `replace`, and have not ended.
 create table replaceable (queue_id bigint not null, subject uuid not null, identity uuid not null);
 create index replaceable_by_subject on replaceable (queue_id, subject);
@@ -224,7 +246,7 @@ begin
     -- The reasons are those of version 1's tables.
     alter table replaceable replica identity full;
     alter table bundles replica identity full;
-    foreach name in array array['replaceable', 'bundles', 'members', 'followers', 'bundle_notes'] loop
+    foreach name in array array['packs', 'replaceable', 'bundles', 'members', 'followers', 'bundle_notes'] loop
         execute format(
             'alter table %I set (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000,
                 autovacuum_vacuum_cost_delay = 1, vacuum_index_cleanup = on, vacuum_truncate = false)',
@@ -234,7 +256,7 @@ end $$;
 
 -- These views call no function of millpond's, since functions are written again, and a reader may lack the right to them.
 create view _jobs as
-select m.queue_id, m.identity, q.name::text collate "default" queue, coalesce(m.chosen_id, m.identity::text) id, shown.state,
+select q.id queue_id, m.identity, q.name::text collate "default" queue, coalesce(m.chosen_id, m.identity::text) id, shown.state,
     case when m.is_text then convert_from(m.body, 'UTF8') end body, m.body body_bytes, m.content_type,
     coalesce(m.headers, '{}')::json headers, m.key::text collate "default" as key, m.priority, m.attempts attempt,
     m.extra ->> 'bundle' bundle, to_timestamp(m.created_at / 1000.0::float8) created_at,
@@ -251,7 +273,8 @@ select m.queue_id, m.identity, q.name::text collate "default" queue, coalesce(m.
                 'error', null))
         end) with ordinality listed(attempt, n)
     ) attempts
-from messages m join queues q on q.id = m.queue_id, lateral (
+from (select queue_id of_queue, * from messages union all select queue_id, (job).* from _packed_jobs) m
+join queues q on q.id = m.of_queue, lateral (
     select case when m.state = 'held' then 'ready' else m.state::text end state,
         case when m.state >= 'dead' then coalesce(m.first_end, m.at) end finished_at
 ) shown

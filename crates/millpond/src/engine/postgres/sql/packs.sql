@@ -1,0 +1,41 @@
+-- Keeping the jobs of a batch cheaply, when only `keep_last` keeps them.
+--
+-- Making a row done writes it again, with its index entries, and a busy queue deletes it a moment later. So the ack of a
+-- batch deletes the rows, and appends them all to `packs` as one value. `_tidy` puts the latest back into `messages`, and
+-- drops the others unread. Every call of an operator begins with that, so only readers that cannot write, or that must
+-- not miss a job which is acked meanwhile, look at the view `_packed_jobs`.
+
+-- Returns whether a job can go into a pack. A chosen id has to stay where sends find it, and a long value is stored out of
+-- line, where an update leaves it but a pack would copy it.
+create or replace function _fits_pack(m messages) returns boolean language sql immutable
+    return m.chosen_id is null and m.story is null and octet_length(m.body) <= 2048;
+
+create or replace function _has_packs(q queues) returns boolean language plpgsql as $$
+begin
+    perform from packs where queue_id = q.id order by at desc, ticket desc limit 1;
+    return found;
+end $$;
+
+-- Puts back the packed jobs from the mark `recent_from` on, up to one more than `keep_last`, and deletes a step's worth of
+-- packs. The extra job makes the mark pass any packs that are left, and the result says whether some may be. The caller
+-- must have the queue's lock for tidying.
+create or replace function _unpack(q queues, recent_from bigint[]) returns boolean language plpgsql as $$
+declare
+    step constant integer := q.keep_last + 1000;
+    removed integer;
+begin
+    -- It is one statement, so that a pack which commits meanwhile is neither lost nor put back twice.
+    with deleted as (
+        delete from packs where ctid = any(array(
+            select ctid from packs where queue_id = q.id order by at desc, ticket desc limit step))
+        returning 1
+    ), unpacked as (
+        insert into messages select (job).* from _packed_jobs
+        where queue_id = q.id and ((job).at, (job).ticket) >= (recent_from[1], recent_from[2])
+        order by (job).at desc, (job).ticket desc limit q.keep_last + 1
+        -- A sender may have chosen the job's generated id since.
+        on conflict (identity, queue_id) where identity is not null do nothing
+    )
+    select count(*) into removed from deleted;
+    return removed = step;
+end $$;
