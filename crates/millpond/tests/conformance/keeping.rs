@@ -29,6 +29,36 @@ conformance! {
         }
     }
 
+    async fn jobs_that_are_acked_together_and_alone_share_keep_last(pond) {
+        pond.set(SettingsChange::new().keep_last(4).keep_results(ZERO)).await;
+        let mut finished = Vec::new();
+        for (count, result) in [(3, "null"), (1, "null"), (2, "1"), (2, "null"), (6, "null"), (1, "1")] {
+            // The calls between two listings leave PostgreSQL to sort several batches out at once.
+            for _ in 0..2 {
+                finished.extend(pond.send_batch(Q, vec![""; count]).await.unwrap().into_iter().map(|sent| sent.id));
+                pond.ack_with(Q, pond.take_all().await.into_iter().map(|job| job.receipt), json(result)).await.unwrap();
+            }
+            assert_eq!(kept(&pond).await, finished[finished.len() - 4..]);
+        }
+    }
+
+    async fn a_job_that_is_acked_in_a_batch_keeps_all_that_it_had(pond) {
+        let job = || NewMessage::new("body").header("h", "v").content_type("text/csv").priority(3).max_attempts(7).bundle("b");
+        let sent = pond.send_batch(Q, [job(), job(), job()]).await.unwrap();
+        let mut receipts = pond.take_all().await.into_iter().map(|job| job.receipt);
+        pond.ack(Q, receipts.next()).await.unwrap();
+        pond.ack(Q, receipts).await.unwrap();
+        let exported = crate::transfer::export(&pond).await;
+        let alone = pond.job(&sent[0].id).await;
+        for Sent { id, .. } in &sent[1..] {
+            assert!(exported.contains(&format!(r#""id":"{id}","state":"done""#)), "{exported}");
+            let mut together = pond.job(id).await;
+            assert_eq!(together.attempts()[0].started_at, alone.attempts()[0].started_at);
+            (together.id, together.finished_at) = (alone.id.clone(), alone.finished_at);
+            assert_eq!(without_story(&together), without_story(&alone));
+        }
+    }
+
     async fn a_finished_job_stays_while_any_setting_says_so(pond) {
         pond.set(SettingsChange::new().keep_last(2).keep_results(2 * HOUR).keep_finished(HOUR)).await;
         for id in ["p1", "r2", "p3", "r4", "p5"] {

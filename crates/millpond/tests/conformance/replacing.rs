@@ -58,6 +58,25 @@ conformance! {
         refused(pond.send(Q, keyed("k", "").max_delay(HOUR)).await, ErrorCode::InvalidRequest, "`replace`");
     }
 
+    async fn a_later_job_of_the_same_call_can_take_the_id_of_a_replaced_one(pond) {
+        pond.put(index("v1").id("old")).await;
+        let jobs = [index("v2").id("new"), index("v3"), keyed("a", "").id("old").bundle("b"), keyed("b", "").id("new").bundle("b")];
+        pond.set(SettingsChange::new().max_messages(2)).await;
+        refused(pond.send_batch(Q, jobs.clone()).await, ErrorCode::QueueFull, "2 more");
+        pond.set(SettingsChange::new().max_messages(3)).await;
+        assert!(pond.send_batch(Q, jobs).await.unwrap().iter().all(|sent| !sent.duplicate));
+        assert_eq!(pond.bundle("b").await.unwrap().counts.waiting, 2);
+    }
+
+    async fn max_delay_counts_from_now_after_a_clock_that_was_ahead(pond) {
+        let debounced = || index("").delay(9 * HOUR).max_delay(HOUR);
+        pond.set_clock(100);
+        pond.put(debounced()).await;
+        pond.set_clock(0);
+        let job = pond.job(&pond.put(debounced()).await).await;
+        assert_eq!(job.deliver_at, Some(job.created_at + HOUR));
+    }
+
     async fn max_delay_bounds_how_long_a_debounce_puts_a_job_off(pond) {
         let first = pond.put(index("v1").delay(HOUR).max_delay(3 * HOUR)).await;
         let first = pond.job(&first).await;

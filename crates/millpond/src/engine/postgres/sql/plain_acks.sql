@@ -1,11 +1,12 @@
 -- The fast paths of `endings.sql`, for the acks that need nothing but a change to the job's own row and to its bundle.
 
 -- Returns whether `_end_jobs` would only make this row done for an ack, or only delete it unless `is_kept`. Most acks are
--- plain, and use the fast paths below. An ack is not plain if the job's end needs any other work.
+-- plain, and use the fast paths below. An ack is not plain if the job's end needs any other work. The planner
+-- must not learn from this that a column is not null, or it would scan that column's whole index when the table is small.
 create or replace function _can_ack_plainly(m messages, receipt text, "row" tid, of_queue bigint, now bigint,
     is_kept boolean default false) returns boolean language sql immutable
-    return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue and coalesce(m.at, 0) > now
-        and (is_kept or m.chosen_id is null) and m.key is null and m.result is null;
+    return coalesce(_receipt(m.identity, m.token, "row") = receipt, false) and m.queue_id + 0 = of_queue
+        and coalesce(m.at, 0) > now and (is_kept or m.chosen_id is null) and m.key is null and m.result is null;
 
 -- Acks the message if that only has to change or delete its row, and returns whether it did. This costs less than a batch
 -- of one.
@@ -78,19 +79,21 @@ declare
     fits_pack boolean;
     rows tid[];
     tokens bigint[];
+    plain text[];
     extras jsonb[];
 begin
     select id, not _keeps_none(q), keep_finished = 0 and results is null and cardinality(receipts) > 1
     into of_queue, is_kept, fits_pack from queues q where name = queue;
     if is_kept then
-        select array_agg(m.ctid), array_agg(m.token), fits_pack and bool_and(_fits_pack(m))
-        into rows, tokens, fits_pack
-        from (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-        join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true);
+        select array_agg(m.ctid), array_agg(m.token), array_agg(given.receipt),
+            array_agg(given.result) filter (where results is not null), fits_pack and bool_and(_fits_pack(m))
+        into rows, tokens, plain, results, fits_pack from (
+            select *, _row_of(receipt) as row from (select unnest(receipts) receipt, unnest(results) result) listed offset 0
+        ) given join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true);
         if cardinality(rows) = cardinality(receipts) and fits_pack then
-            select * into results, acked, ages, extras from _finish_in_pack(of_queue, now, rows, tokens, receipts);
+            select * into results, acked, ages, extras from _finish_in_pack(of_queue, now, rows, tokens, plain);
         elsif cardinality(rows) = cardinality(receipts) then
-            select * into results, acked, ages, extras from _finish_in_place(now, rows, tokens, receipts, results);
+            select * into results, acked, ages, extras from _finish_in_place(now, rows, tokens, plain, results);
         end if;
     elsif results is null then
         with deleted as (

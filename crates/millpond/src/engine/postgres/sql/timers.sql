@@ -10,6 +10,32 @@ begin
     end loop;
 end $$;
 
+-- Readies a step's worth of the messages that are due, and whose time and ticket come before `before`. Returns how many.
+create or replace function _ready_due(q queues, f floors, now bigint, has_gate boolean, before bigint[]) returns integer
+language plpgsql as $$
+declare
+    rows tid[];
+    dues bigint[];
+begin
+    -- A due message that is locked keeps later ones with its key from joining the key's line.
+    select array_agg(row order by at, ticket), array_agg(true_end order by at, ticket) into rows, dues from (
+        select due.*, locked.ctid is not null is_locked,
+            bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next
+        from (
+            select ctid as row, at, ticket, key, _true_end(at, first_end, wait_length, now) true_end from messages
+            where queue_id = q.id and state = 'scheduled' and at between f.at and least(now, before[1])
+                and (at, ticket) < (before[1], before[2])
+            order by at, ticket limit 1000
+        ) due left join lateral (
+            select ctid from messages where ctid = due.row and (has_gate or due.key is null) for update skip locked
+        ) locked on locked.ctid = due.row
+    ) tried where is_locked and (key is null or is_next);
+    if rows is not null then
+        perform _requeue(q, now, 'due', rows, dues, null);
+    end if;
+    return coalesce(cardinality(rows), 0);
+end $$;
+
 -- Expires messages, lapses leases, readies messages that are due, and gives keys their turns. Returns how many it
 -- handled. Work on keys needs the queue's gate (see `limits.sql`), which only a receive waits for.
 create or replace function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
@@ -17,7 +43,7 @@ returns integer language plpgsql as $$
 declare
     step constant integer := 1000;
     rows tid[];
-    dues bigint[];
+    first_turn bigint[];
     turn_keys text[];
     needs_gate boolean;
     has_gate boolean;
@@ -27,6 +53,9 @@ begin
     if _next_event(f, now) is null then
         return 0;
     end if;
+    -- A key that was freed before a message fell due goes first, as when one ack frees both a key and a follower.
+    select array[at, ticket] into first_turn from turns
+    where queue_id = q.id and at between f.at and now and ticket > 0 order by at, ticket limit 1;
     needs_gate := exists (select from turns where queue_id = q.id and at between f.at and now) or exists (
         select from (
             select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
@@ -63,21 +92,8 @@ begin
     needs_gate := needs_gate or exists (select from turns where queue_id = q.id and at between f.at and now);
     has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
-    -- A due message that is locked keeps later ones with its key from joining the key's line.
-    select array_agg(row order by at, ticket), array_agg(true_end order by at, ticket) into rows, dues from (
-        select due.*, locked.ctid is not null is_locked,
-            bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next
-        from (
-            select ctid as row, at, ticket, key, _true_end(at, first_end, wait_length, now) true_end from messages
-            where queue_id = q.id and state = 'scheduled' and at between f.at and now order by at, ticket limit step
-        ) due left join lateral (
-            select ctid from messages where ctid = due.row and (has_gate or due.key is null) for update skip locked
-        ) locked on locked.ctid = due.row
-    ) tried where is_locked and (key is null or is_next);
-    if rows is not null then
-        perform _requeue(q, now, 'due', rows, dues, null);
-        handled := handled + cardinality(rows);
-    end if;
+    handled := handled + _ready_due(q, f, now, has_gate,
+        case when has_gate and first_turn is not null then first_turn else array[_never(), 0] end);
 
     if has_gate then
         with taken as (
@@ -104,6 +120,9 @@ begin
             given := given + _give_turns(q, turn_keys[i], now);
         end loop;
         handled := handled + cardinality(turn_keys);
+        if first_turn is not null then
+            handled := handled + _ready_due(q, f, now, true, array[_never(), 0]);
+        end if;
     end if;
     return handled;
 end $$;
