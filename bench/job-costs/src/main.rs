@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use millpond::{Broker, NewMessage, Outcome, Receive, State};
+use millpond::{Broker, NewMessage, Outcome, Receive, SettingsChange, State};
 use tokio::task::JoinSet;
 
 #[global_allocator]
@@ -12,7 +12,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const BATCH: usize = 250;
 const BODY: [u8; 256] = [7; _];
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug)]
@@ -40,21 +40,26 @@ async fn main() {
             runs.push(measure_jobs(&dir.join("jobs"), row).await);
         }
     }
-    println!("| jobs | at a time | µs a job | longest other call, ms |\n|---|---|---|---|");
+    println!(
+        "| jobs | at a time | µs a job | longest wait for the lock, ms | and for a sync, ms |"
+    );
+    println!("|---|---|---|---|---|");
     for ((kind, count), runs) in rows.into_iter().zip(runs) {
-        let (costs, pauses): (Vec<_>, Vec<_>) = runs.into_iter().unzip();
-        let [cost, pause] = [costs, pauses].map(|times| percentile(times, 50).as_secs_f64());
-        println!("| {kind:?} | {count} | {:.2} | {:.1} |", cost * 1e6, pause * 1e3);
+        let column = |at: usize, share| percentile(runs.iter().map(|run| run[at]).collect(), share);
+        let [cost, lock, sync] =
+            [column(0, 50), column(1, 100), column(2, 100)].map(|time| time.as_secs_f64() * 1e3);
+        println!("| {kind:?} | {count} | {:.2} | {lock:.1} | {sync:.1} |", cost * 1e3);
     }
     measure_waiting(Broker::open(dir.join("waiting")).await.unwrap()).await;
     std::fs::remove_dir_all(dir).unwrap();
 }
 
 /// Sends `count` jobs and then finishes them, until at least 200,000 have run. Returns the time for
-/// each job, and the longest that a call on another queue took meanwhile.
-async fn measure_jobs(dir: &Path, (kind, count): (Kind, usize)) -> (Duration, Duration) {
+/// each job, and the longest that two calls on another queue took meanwhile: a receive that finds
+/// nothing, which needs only the engine's lock, and a read, which also waits for the disk.
+async fn measure_jobs(dir: &Path, (kind, count): (Kind, usize)) -> [Duration; 3] {
     let broker = Broker::open(dir).await.unwrap();
-    broker.send("other", "job").await.unwrap();
+    broker.configure("other", SettingsChange::new()).await.unwrap();
     let repeats = 200_000_usize.div_ceil(count);
     let own = broker.clone();
     let work = tokio::spawn(async move {
@@ -64,17 +69,20 @@ async fn measure_jobs(dir: &Path, (kind, count): (Kind, usize)) -> (Duration, Du
         }
         began.elapsed() / (repeats * count) as u32
     });
-    let mut longest = Duration::ZERO;
+    let [mut for_lock, mut for_sync] = [Duration::ZERO; 2];
     while !work.is_finished() {
         let began = Instant::now();
+        broker.receive("other", Receive::new()).await.unwrap();
+        for_lock = for_lock.max(began.elapsed());
+        let began = Instant::now();
         broker.queue("other").await.unwrap();
-        longest = longest.max(began.elapsed());
+        for_sync = for_sync.max(began.elapsed());
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     let cost = work.await.unwrap();
     broker.close().await.unwrap();
     std::fs::remove_dir_all(dir).unwrap();
-    (cost, longest)
+    [cost, for_lock, for_sync]
 }
 
 async fn run_jobs(broker: &Broker, kind: Kind, count: usize, bundle: &str) {

@@ -135,6 +135,8 @@ declare
     target queues := _queue(q.dead_letter_queue);
     job record;
     new_id text;
+    is_behind boolean;
+    is_ready boolean;
 begin
     if target.revision = -1 then
         begin
@@ -144,15 +146,18 @@ begin
         end;
         target := _create(target);
     end if;
+    is_behind := _next_event(_floors(target.id, now), now) is not null;
     for job in select m.ctid as row, m.* from messages m where m.ctid = any(rows) order by m.ticket loop
-        -- The job keeps its id unless the target knows that. One with a key joins its line as it falls due, which is at once.
+        -- A job that has to join its key's line, or to stay behind the target's overdue jobs, falls due at once instead.
+        is_ready := job.key is null and not is_behind;
+        -- The job keeps its id unless the target knows that.
         foreach new_id in array array[coalesce(job.chosen_id, job.identity::text), null] loop
             insert into messages (queue_id, ticket, lane, at, wait_length, created_at, ready_at, identity, chosen_id, state,
                 priority, is_text, key, last_error, content_type, headers, body, story, progress, extra)
-            values (target.id, nextval('tickets'), case when job.key is null then _lane(job.priority) end,
-                case when job.key is not null then now end, 0, job.created_at, now,
+            values (target.id, nextval('tickets'), case when is_ready then _lane(job.priority) end,
+                case when not is_ready then now end, 0, job.created_at, now,
                 coalesce(_identity(new_id), (_id_prefix(now) || '0000')::uuid), new_id,
-                case when job.key is null then 'ready' else 'scheduled' end::state, job.priority, job.is_text, job.key,
+                case when is_ready then 'ready' else 'scheduled' end::state, job.priority, job.is_text, job.key,
                 job.last_error, job.content_type,
                 coalesce(nullif(left(job.headers, -1), '{') || ',', '{') || '"x-source-queue":' || to_json(q.name) || '}',
                 job.body, job.story, job.progress, case when job.extra ? 'bundle' then jsonb_strip_nulls(jsonb_build_object(

@@ -10,8 +10,9 @@ begin
     end loop;
 end $$;
 
--- Readies a step's worth of the messages that are due, and whose time and ticket come before `before`. Returns how many.
-create or replace function _ready_due(q queues, f floors, now bigint, has_gate boolean, before bigint[]) returns integer
+-- Readies a step's worth of the messages that are due, and returns how many. It stops at a follower that was let go after
+-- the ticket `first_turn`, since an ack frees its key before its bundle's followers.
+create or replace function _ready_due(q queues, f floors, now bigint, has_gate boolean, first_turn bigint) returns integer
 language plpgsql as $$
 declare
     rows tid[];
@@ -20,16 +21,17 @@ begin
     -- A due message that is locked keeps later ones with its key from joining the key's line.
     select array_agg(row order by at, ticket), array_agg(true_end order by at, ticket) into rows, dues from (
         select due.*, locked.ctid is not null is_locked,
-            bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next
+            bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next,
+            bool_or(due.is_after_turn) over (order by due.at, due.ticket) has_to_wait
         from (
-            select ctid as row, at, ticket, key, _true_end(at, first_end, wait_length, now) true_end from messages
-            where queue_id = q.id and state = 'scheduled' and at between f.at and least(now, before[1])
-                and (at, ticket) < (before[1], before[2])
+            select ctid as row, at, ticket, key, _true_end(at, first_end, wait_length, now) true_end,
+                coalesce(extra ? 'follower' and attempts = 0 and ticket > first_turn, false) is_after_turn
+            from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
             order by at, ticket limit 1000
         ) due left join lateral (
             select ctid from messages where ctid = due.row and (has_gate or due.key is null) for update skip locked
         ) locked on locked.ctid = due.row
-    ) tried where is_locked and (key is null or is_next);
+    ) tried where is_locked and (key is null or is_next) and not has_to_wait;
     if rows is not null then
         perform _requeue(q, now, 'due', rows, dues, null);
     end if;
@@ -43,7 +45,7 @@ returns integer language plpgsql as $$
 declare
     step constant integer := 1000;
     rows tid[];
-    first_turn bigint[];
+    first_turn bigint;
     turn_keys text[];
     needs_gate boolean;
     has_gate boolean;
@@ -53,9 +55,6 @@ begin
     if _next_event(f, now) is null then
         return 0;
     end if;
-    -- A key that was freed before a message fell due goes first, as when one ack frees both a key and a follower.
-    select array[at, ticket] into first_turn from turns
-    where queue_id = q.id and at between f.at and now and ticket > 0 order by at, ticket limit 1;
     needs_gate := exists (select from turns where queue_id = q.id and at between f.at and now) or exists (
         select from (
             select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
@@ -89,11 +88,11 @@ begin
     end if;
 
     -- Expiring and lapsing can have added keys to `turns`, and rechecking those needs the gate.
-    needs_gate := needs_gate or exists (select from turns where queue_id = q.id and at between f.at and now);
+    select ticket into first_turn from turns where queue_id = q.id and at between f.at and now order by at, ticket limit 1;
+    needs_gate := needs_gate or first_turn is not null;
     has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
-    handled := handled + _ready_due(q, f, now, has_gate,
-        case when has_gate and first_turn is not null then first_turn else array[_never(), 0] end);
+    handled := handled + _ready_due(q, f, now, has_gate, case when has_gate then nullif(first_turn, 0) end);
 
     if has_gate then
         with taken as (
@@ -120,8 +119,8 @@ begin
             given := given + _give_turns(q, turn_keys[i], now);
         end loop;
         handled := handled + cardinality(turn_keys);
-        if first_turn is not null then
-            handled := handled + _ready_due(q, f, now, true, array[_never(), 0]);
+        if first_turn > 0 then
+            handled := handled + _ready_due(q, f, now, true, null);
         end if;
     end if;
     return handled;
