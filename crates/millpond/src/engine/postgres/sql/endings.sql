@@ -135,7 +135,6 @@ declare
     target queues := _queue(q.dead_letter_queue);
     job record;
     new_id text;
-    is_behind boolean;
     is_ready boolean;
 begin
     if target.revision = -1 then
@@ -146,10 +145,10 @@ begin
         end;
         target := _create(target);
     end if;
-    is_behind := _next_event(_floors(target.id, now), now) is not null;
+    is_ready := _next_event(_floors(target.id, now), now) is null;
     for job in select m.ctid as row, m.* from messages m where m.ctid = any(rows) order by m.ticket loop
-        -- A job that has to join its key's line, or to stay behind the target's overdue jobs, falls due at once instead.
-        is_ready := job.key is null and not is_behind;
+        -- A job that has to join its key's line, or to stay behind jobs that are due, falls due at once instead.
+        is_ready := is_ready and job.key is null;
         -- The job keeps its id unless the target knows that.
         foreach new_id in array array[coalesce(job.chosen_id, job.identity::text), null] loop
             insert into messages (queue_id, ticket, lane, at, wait_length, created_at, ready_at, identity, chosen_id, state,
