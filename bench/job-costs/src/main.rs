@@ -1,7 +1,8 @@
 //! Measures what bundles, followers and waiting callers cost a `Broker` in this process, and prints
-//! Markdown. `job-costs DIR` keeps its data in a new directory DIR, and removes that afterwards.
+//! Markdown. `job-costs PLACE ROUNDS` keeps its data in PLACE: a new directory, which it removes
+//! afterwards, or the URL of a PostgreSQL database that has no jobs.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use millpond::{Broker, NewMessage, Outcome, Receive, SettingsChange, State};
@@ -12,7 +13,6 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const BATCH: usize = 250;
 const BODY: [u8; 256] = [7; _];
-const ROUNDS: usize = 5;
 const PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug)]
@@ -24,8 +24,10 @@ enum Kind {
 
 #[tokio::main(worker_threads = 2)]
 async fn main() {
-    let dir = PathBuf::from(std::env::args().nth(1).expect("usage: job-costs DIR"));
-    std::fs::create_dir(&dir).expect("DIR must not exist yet");
+    let [_, place, rounds] = &std::env::args().collect::<Vec<_>>()[..] else {
+        panic!("usage: job-costs PLACE ROUNDS");
+    };
+    assert!(!Path::new(place).exists(), "{place} must not exist yet");
     let rows = [
         (Kind::Plain, 1000),
         (Kind::Members, 1000),
@@ -35,9 +37,9 @@ async fn main() {
         (Kind::Members, 1_000_000),
     ];
     let mut runs = rows.map(|_| Vec::new());
-    for _ in 0..ROUNDS {
+    for round in 0..rounds.parse().expect("ROUNDS is a number") {
         for (row, runs) in rows.into_iter().zip(&mut runs) {
-            runs.push(measure_jobs(&dir.join("jobs"), row).await);
+            runs.push(measure_jobs(place, row, round).await);
         }
     }
     println!(
@@ -50,22 +52,32 @@ async fn main() {
             [column(0, 50), column(1, 100), column(2, 100)].map(|time| time.as_secs_f64() * 1e3);
         println!("| {kind:?} | {count} | {:.2} | {lock:.1} | {sync:.1} |", cost * 1e3);
     }
-    measure_waiting(Broker::open(dir.join("waiting")).await.unwrap()).await;
-    std::fs::remove_dir_all(dir).unwrap();
+    let broker = Broker::open(place).await.unwrap();
+    measure_waiting(&broker).await;
+    clear(broker, place).await;
+}
+
+/// Leaves no jobs for the next measurement.
+async fn clear(broker: Broker, place: &str) {
+    broker.delete_queue("jobs").await.unwrap();
+    broker.close().await.unwrap();
+    if Path::new(place).exists() {
+        std::fs::remove_dir_all(place).unwrap();
+    }
 }
 
 /// Sends `count` jobs and then finishes them, until at least 200,000 have run. Returns the time for
 /// each job, and the longest that two calls on another queue took meanwhile: a receive that finds
 /// nothing, which needs only the engine's lock, and a read, which also waits for the disk.
-async fn measure_jobs(dir: &Path, (kind, count): (Kind, usize)) -> [Duration; 3] {
-    let broker = Broker::open(dir).await.unwrap();
+async fn measure_jobs(place: &str, (kind, count): (Kind, usize), round: u32) -> [Duration; 3] {
+    let broker = Broker::open(place).await.unwrap();
     broker.configure("other", SettingsChange::new()).await.unwrap();
     let repeats = 200_000_usize.div_ceil(count);
     let own = broker.clone();
     let work = tokio::spawn(async move {
         let began = Instant::now();
         for repeat in 0..repeats {
-            run_jobs(&own, kind, count, &format!("bundle-{repeat}")).await;
+            run_jobs(&own, kind, count, &format!("{count}-{round}-{repeat}-{}", kind as u8)).await;
         }
         began.elapsed() / (repeats * count) as u32
     });
@@ -80,8 +92,7 @@ async fn measure_jobs(dir: &Path, (kind, count): (Kind, usize)) -> [Duration; 3]
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     let cost = work.await.unwrap();
-    broker.close().await.unwrap();
-    std::fs::remove_dir_all(dir).unwrap();
+    clear(broker, place).await;
     [cost, for_lock, for_sync]
 }
 
@@ -122,7 +133,7 @@ async fn finish(broker: &Broker, queue: &str, mut count: usize) {
 }
 
 /// Prints the CPU time that 10,000 waiting callers use, and then how soon each has its result.
-async fn measure_waiting(broker: Broker) {
+async fn measure_waiting(broker: &Broker) {
     let mut waiters = JoinSet::new();
     for sent in broker.send_batch("jobs", vec![BODY; 10_000]).await.unwrap() {
         let broker = broker.clone();
@@ -143,7 +154,6 @@ async fn measure_waiting(broker: Broker) {
     }
     let [median, high, worst] = [50, 99, 100].map(|share| percentile(delays.clone(), share));
     println!("from the ack's start to the result: {median:?}, 99% {high:?}, worst {worst:?}");
-    broker.close().await.unwrap();
 }
 
 fn percentile(mut times: Vec<Duration>, share: usize) -> Duration {

@@ -25,7 +25,7 @@ pub impl Backoff {
     fn check(self) -> Result<()> {
         if self.min > self.max {
             return Err(Error::invalid(format!(
-                "the backoff's `min` ({}) is above its `max` ({}); give both",
+                "the backoff's `min` ({}) is above its `max` ({}); give both, with the shorter as `min`",
                 Friendly(self.min),
                 Friendly(self.max)
             )));

@@ -122,8 +122,7 @@ pub impl Bundle {
 
     /// Returns the error for retrying a follower that still waits.
     fn still_awaited() -> Error {
-        let message = "the job waits for a bundle, and cannot run before it; redrive or cancel the \
-                       members that hold it";
+        let message = "the job waits for a bundle, and cannot run before it; `millpond why` says what holds it";
         Error::new(ErrorCode::InUse, message)
     }
 }

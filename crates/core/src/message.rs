@@ -207,8 +207,8 @@ impl Message {
 pub impl Message {
     fn not_found(queue: &str, id: &str) -> Error {
         let message = format!(
-            "queue {queue:?} has no message {id:?}; a finished one stays only as long as the \
-             queue's `keep_last`, `keep_results` or `keep_finished` says"
+            "queue {queue:?} has no message {id:?}; unless it is purged, a finished one stays as long \
+             as the queue's `keep_last`, `keep_results`, `keep_finished` or `keep_dead` says"
         );
         Error::new(ErrorCode::NotFound, message)
     }

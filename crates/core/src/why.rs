@@ -153,7 +153,9 @@ impl AwaitedBundle {
         let id = &job.id;
         let error = quote(cause_of(job.last_error.as_deref().unwrap_or_default()));
         let fix = match job.headers.contains_key(SOURCE_HEADER) {
-            true => "it is a dead letter there; finish or remove it, and then retry this job",
+            true => {
+                "it is a dead letter there. Once it is acked or removed, this job is dead, and can be retried"
+            }
             false => "retry it to go on",
         };
         format!("{start}, whose member {id} in queue {queue} is dead with {error}; {fix}")

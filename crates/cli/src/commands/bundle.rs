@@ -12,11 +12,20 @@ const PAGE: usize = 1000;
 #[derive(Subcommand)]
 pub enum Command {
     /// Count a bundle's members by state
-    Show { name: String },
+    Show {
+        /// The bundle's name
+        name: String,
+    },
     /// List a bundle's members with their results, in the order of sending
-    Results { name: String },
+    Results {
+        /// The bundle's name
+        name: String,
+    },
     /// Cancel a bundle's members and followers
-    Cancel { name: String },
+    Cancel {
+        /// The bundle's name
+        name: String,
+    },
 }
 
 impl Command {

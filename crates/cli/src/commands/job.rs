@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use clap::Subcommand;
-use millpond::{Attempt, Message, State};
+use clap::{Args, Subcommand};
+use millpond::{Attempt, ErrorCode, JobAddress, Message, State};
 use millpond_core::cause::cause_of;
 use millpond_core::time::Friendly;
 use millpond_text as text;
@@ -14,31 +14,54 @@ use crate::output;
 
 /// How long one request waits for a job's end. It is short enough for any proxy.
 const ONE_WAIT: Duration = Duration::from_secs(30);
+/// The pause before asking again of a server that is away.
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Show a job with its attempts, its progress and its result
-    Show { queue: String, id: String },
-    /// Wait until a job has ended, and print its result
-    Wait { queue: String, id: String },
+    Show(Job),
+    /// Wait until a job has ended, and print its result. Exit with 1 unless it is done
+    Wait(Job),
     /// Make a scheduled or dead job ready now
-    Retry { queue: String, id: String },
+    Retry(Job),
+}
+
+#[derive(Args)]
+pub struct Job {
+    /// The job's queue
+    queue: String,
+    /// The job's id, as its send printed it
+    id: String,
 }
 
 impl Command {
     pub async fn run(self, session: &Session) -> Done {
         let broker = &session.broker;
         match self {
-            Self::Show { queue, id } => show(session, &broker.message(&queue, &id).await?),
-            Self::Wait { queue, id } => wait(session, &queue, &id).await,
-            Self::Retry { queue, id } => {
-                let job = broker.retry(&queue, &id).await?;
-                let waits = job.waiting.as_ref().map(|waiting| format!(": {}", waiting.detail));
-                let said = format!("{id} is {}{}", job.state, waits.unwrap_or_default());
-                session.show(&job, || output::line(&text::sanitize(&said)))
+            Self::Show(Job { queue, id }) => show(session, &broker.message(&queue, &id).await?),
+            Self::Wait(Job { queue, id }) => {
+                // A server that is away from the start is an error, and not a reason to wait.
+                broker.message(&queue, &id).await?;
+                wait(session, &queue, &id).await
             }
+            Self::Retry(Job { queue, id }) => retry(session, &queue, &id).await,
         }
     }
+}
+
+async fn retry(session: &Session, queue: &str, id: &str) -> Done {
+    let retried = session.broker.retry(queue, id).await;
+    if retried.is_err()
+        && let Ok(job) = session.broker.message(queue, id).await
+        && let Some(JobAddress { queue, id, .. }) = job.moved_to()
+    {
+        return Err(Failure::Failed(format!(
+            "the job has moved to its dead-letter queue {queue}, as {id}; receive it there"
+        )));
+    }
+    let job = retried?;
+    session.show(&job, || output::line(&text::sanitize(&format!("{id} is {}", job.state))))
 }
 
 /// Refuses to wait in a data directory that this process has open, since no worker could reach it.
@@ -57,12 +80,23 @@ pub fn check_can_wait(session: &Session) -> Done {
 pub async fn wait(session: &Session, queue: &str, id: &str) -> Done {
     // In a directory that this process has open, only a job that has already ended can be told of.
     let wait = if session.owns_directory { Duration::ZERO } else { ONE_WAIT };
+    let mut was_away = false;
     let job = loop {
-        let job = session.broker.wait_for(queue, id, wait).await?;
-        if job.state.is_finished() {
-            break job;
+        let answer = session.broker.wait_for(queue, id, wait).await;
+        let is_away = answer.as_ref().is_err_and(|it| it.code() == ErrorCode::Unavailable);
+        if is_away && !was_away {
+            output::note("the server is away; still waiting");
         }
-        check_can_wait(session)?;
+        was_away = is_away;
+        match answer {
+            Ok(job) if job.state.is_finished() => break job,
+            Err(_) if is_away && !session.owns_directory => tokio::time::sleep(RETRY_DELAY).await,
+            Ok(_) => check_can_wait(session)?,
+            Err(error) => {
+                let message = format!("job {id} was sent, but its end cannot be read: {error}");
+                return Err(Failure::Failed(message));
+            }
+        }
     };
     session.show(&job, || job.result().map_or(Ok(()), |json| output::json_text(json.as_str())))?;
     let fate = match (job.state, job.replaced_by()) {

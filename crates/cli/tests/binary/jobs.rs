@@ -1,5 +1,8 @@
 //! Results, progress and bundles, as each front end translates them.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 
 use crate::frames::Client;
@@ -32,6 +35,42 @@ fn a_fan_in_runs_from_a_shell() {
 
     cli(&format!("ack sums {} --result [7]", receipt())).ok();
     assert_eq!(json("job wait sums sum")["result"], json!([7]));
+}
+
+#[test]
+fn a_dead_letter_is_pointed_to_and_its_directory_passes_a_check() {
+    let dir = scratch();
+    let cli =
+        |line: &str| run(millpond(dir.path()).args(line.split(' ')).args(["--url", "./data"]), b"");
+    cli("queue set q --dead-letter-queue failed").ok();
+    cli("send q x --id one").ok();
+    let receipt = cli("receive q").ok().split('\t').nth(1).unwrap().to_owned();
+    cli(&format!("nack q {receipt} --dead")).ok();
+    cli("job retry q one").fails(1, "moved to its dead-letter queue failed");
+    run(millpond(dir.path()).args(["check", "data"]), b"").ok();
+}
+
+#[test]
+fn a_wait_for_a_job_outlasts_a_restart_of_the_server() {
+    let dir = scratch();
+    let port = millpond_testing::free_port().to_string();
+    let start = || Server::spawn(millpond(dir.path()).args(["serve", "--http", &port]));
+    let server = start();
+    let mut waiter = millpond(dir.path());
+    waiter.args(["send", "q", "x", "--wait", "--url", &server.url()]);
+    let mut waiter = waiter.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let job = server.api("POST /api/queues/q/receive", r#"{"wait":30,"lease":"1h"}"#);
+    // Only a wait that has begun shows that the sender has had its answer.
+    eventually("the wait begins", || server.metric("millpond_waiting_receivers") == Some(1.0));
+    drop(server);
+    let mut notes = BufReader::new(waiter.stderr.take().unwrap()).lines();
+    assert!(notes.next().unwrap().unwrap().contains("still waiting"));
+
+    let server = start();
+    let receipt = job["messages"][0]["receipt"].as_str().unwrap();
+    server.cli(&["ack", "q", receipt, "--result", "7"]).ok();
+    let output = waiter.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), &b"7\n"[..]));
 }
 
 #[test]

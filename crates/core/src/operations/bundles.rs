@@ -27,7 +27,7 @@ operations! {
     /// The count is of those that were scheduled, ready, leased or dead.
     CancelBundle(name) -> u64 {
         route: cancel_bundle, Post "/api/bundles/{name}/cancel",
-        access: Right::Manage.on_bundle(name),
+        access: Right::Manage.on_all(),
         check: [check::bundle(name)],
     }
 }

@@ -4,11 +4,11 @@
 //! the jobs themselves, and is worked out again after a restart. So a job's end, however it comes,
 //! is the durable note that its bundle has changed, and no crash can strand a follower.
 
+pub mod adding;
 pub mod following;
 pub mod joining;
 pub mod members;
 pub mod reading;
-pub mod recording;
 pub mod records;
 pub mod state;
 pub mod transfer;

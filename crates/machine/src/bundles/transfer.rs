@@ -4,8 +4,8 @@ use millpond_core::export::{BundleLine, MemberLine, bundle_conflict};
 use millpond_core::internal::*;
 use millpond_core::{Bundle, Result};
 
+use super::adding::MEMBER_BYTES;
 use super::reading::UnreadMember;
-use super::recording::MEMBER_BYTES;
 use crate::journal::Purpose;
 use crate::journal::bundle_record::{BundleHead, BundleRecord, MemberIds};
 use crate::journal::fields::Writer;

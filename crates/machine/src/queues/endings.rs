@@ -124,6 +124,11 @@ impl Machine {
         }
     }
 
+    /// Removes finished messages whose retention is over, and which have no chosen id to remember.
+    pub(crate) fn retire_all(&mut self, cx: &mut Context, slots: &[Slot]) {
+        self.emit(cx, Record::RemovedAll { slots: slots.into() });
+    }
+
     /// Frees the id of a finished message. A dead message may still be redriven, so it stays under
     /// a new id, and any other is removed.
     pub(crate) fn free_id(&mut self, cx: &mut Context, slot: Slot) {

@@ -10,6 +10,7 @@ use millpond_core::{Commit, Error, ErrorCode, NewMessage, Result, Settlement, St
 use super::replacing::subject_of;
 use crate::Machine;
 use crate::journal::numbers::Slot;
+use crate::journal::record::Flags;
 
 /// A settlement of a commit, whose lease has been found to be held.
 pub struct Claimed<'a> {
@@ -53,6 +54,12 @@ impl Machine {
         let endings =
             claimed.iter().map(|claim| (claim.slot, self.would_end(claim.slot, claim.how, now)));
         let endings: HashMap<_, _> = endings.collect();
+        let acks = claimed.iter().filter(|claim| claim.how.is_ack());
+        let acked: HashSet<_> = acks.map(|claim| claim.slot).collect();
+        let is_remembered_after_end = |slot: Slot| {
+            !self.settings_of(slot).dedupe_window.is_zero()
+                && (self.entries[slot].flags.has(Flags::CHOSEN_ID) || !acked.contains(&slot))
+        };
         // The messages of this commit that hold an id, and the stored jobs that it has replaced.
         let (mut holders, mut replaced) = (HashMap::new(), HashSet::new());
         // For each subject that the commit has replaced, its message that can be replaced in turn.
@@ -60,7 +67,7 @@ impl Machine {
         let fates = commit.addressed().map(|(name, message)| {
             if let Some(id) = message.parts().id.as_deref() {
                 let holds = |slot: &Slot| match endings.get(slot) {
-                    Some(ends) => !ends || !self.settings_of(*slot).dedupe_window.is_zero(),
+                    Some(ends) => !ends || is_remembered_after_end(*slot),
                     None => self.holds_its_id(*slot, commit, now) && !replaced.contains(slot),
                 };
                 let known = self.find(name).and_then(|number| self.lookup(number, id));

@@ -59,7 +59,7 @@ impl Machine {
                 && entry.time().after(queue.settings.keep_finished) <= cx.now
         };
         if oldest.iter().all(leaves_nothing) {
-            self.emit(cx, Record::RemovedAll { slots: oldest.into() });
+            self.retire_all(cx, &oldest);
         } else {
             oldest.into_iter().for_each(|slot| self.age(cx, slot));
         }

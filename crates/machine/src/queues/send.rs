@@ -16,11 +16,11 @@ use super::replacing::{Replaced, subject_of};
 use super::settle::settlement_bound;
 use super::transition::waiting_state;
 use super::turns::Arrival;
-use crate::bundles::recording::{MEMBER_BYTES, NewMembers};
+use crate::bundles::adding::{MEMBER_BYTES, NewMembers};
 use crate::journal::Purpose;
 use crate::journal::links::{Follower, Links, Replaceable};
 use crate::journal::numbers::{Id, Identity, QueueNumber, Slot};
-use crate::journal::record::{Content, Overrides, Record, Status, Wait, bound};
+use crate::journal::record::{Content, Flags, Overrides, Record, Status, Wait, bound};
 use crate::{Context, Machine};
 
 /// What a new message's links have to know of its send.
@@ -111,7 +111,7 @@ impl Machine {
             let queue = (self.find_or_create(cx, name), &**name);
             sent.extend(messages.iter().map(|it| self.store(cx, queue, it, commit, &mut members)));
         }
-        self.list_members(cx, members);
+        self.write_members(cx, members);
         append(self, cx, &sent);
         for name in touched {
             self.after_change(cx, self.names[name]);
@@ -186,6 +186,7 @@ impl Machine {
         match entry.state {
             _ if commit.parts().dedupes_kept_ids => true,
             State::Canceled => false,
+            State::Done if !entry.flags.has(Flags::CHOSEN_ID) => false,
             State::Done | State::Dead => {
                 // If the clock was set back, `finished_at` may lie in the future. So the window
                 // extends both ways from it.

@@ -41,6 +41,17 @@ conformance! {
         assert_eq!(pond.drain().await, ["new"]);
     }
 
+    async fn a_generated_id_is_free_once_its_job_is_done_though_the_job_is_kept(pond) {
+        for count in [1, 2] {
+            let id = pond.send_batch(Q, vec!["old"; count]).await.unwrap().remove(0).id;
+            pond.ack(Q, pond.take_all().await.into_iter().map(|job| job.receipt)).await.unwrap();
+            assert!(!pond.send(Q, NewMessage::new("new").id(&id)).await.unwrap().duplicate);
+            assert_eq!(crate::transfer::export(&pond).await.matches(&id).count(), 1);
+            assert_eq!(pond.drain().await, ["new"]);
+            assert_eq!(pond.job(&id).await.body, b"new");
+        }
+    }
+
     async fn a_dead_job_gives_up_its_id_and_stays_under_a_new_one(pond) {
         pond.put_dead(with_id_z("old").key("k").header("a", "b"), "boom").await;
         let old = pond.message(Q, "Z").await.unwrap();

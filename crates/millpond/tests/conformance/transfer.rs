@@ -94,6 +94,7 @@ conformance! {
         assert_eq!((added, export(&pond).await), (16, text));
 
         assert!(pond.send("ids", NewMessage::new("1").id("known")).await.unwrap().duplicate);
+        refused(pond.message("ids", "known").await, ErrorCode::NotFound, "no message");
         assert_eq!(pond.publish("t", "next").await.unwrap(), 3);
         let behind = pond.poll("t", "behind", Poll::new()).await.unwrap();
         assert_eq!((behind.skipped, behind.messages[0].offset), (1, 1));

@@ -41,7 +41,7 @@ pub fn routes() -> Router {
     let mut endpoints = Endpoints::default();
     operations::visit_routes(&mut endpoints);
     // As defined, these operations need access to every queue. The replacements also serve users
-    // who are limited to some queues, and show them only those.
+    // who are limited to some queues, and show or cancel only what is in those.
     endpoints.replace::<ListQueues>(list::<ListQueues>);
     endpoints.replace::<ListTopics>(list::<ListTopics>);
     endpoints.replace::<ListSchedules>(list::<ListSchedules>);

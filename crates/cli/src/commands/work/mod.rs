@@ -267,7 +267,8 @@ impl Runner {
             output::note(&format!("{done} done in {took}; {failed} failed, {died} died"));
         }
         let advice = "`millpond queue peek QUEUE --state dead` says which and why, and \
-                      `millpond queue redrive QUEUE --all` retries them";
+                      `millpond queue redrive QUEUE --all` retries them. If the queue has a \
+                      `dead_letter_queue`, they are there instead";
         if died > 0 {
             return Err(Failure::Failed(format!("{} died; {advice}", output::count(died, "job"))));
         }

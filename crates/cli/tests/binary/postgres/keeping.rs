@@ -66,3 +66,33 @@ async fn a_job_is_found_at_every_moment_of_its_ack() {
         tokio::join!(watch, sql(&worker, ACK_THREE));
     }
 }
+
+#[tokio::test]
+async fn maintenance_says_that_more_is_due_until_it_has_been_through_all_queues() {
+    let database = migrated().await;
+    let client = connect(&database.url).await;
+    for queue in 0..40 {
+        sql(&client, &format!("{SEND_THREE}; {ACK_THREE}").replace("jobs", &queue.to_string()))
+            .await;
+    }
+    while sql(&client, "select millpond.maintain()").await != ["0"] {}
+    assert_eq!(sql(&client, "select count(*) from millpond.packs").await, ["0"]);
+}
+
+#[tokio::test]
+async fn a_purge_removes_the_jobs_that_another_transaction_is_unpacking() {
+    let (database, broker, tidying) = broker_and_client().await;
+    let observer = connect(&database.url).await;
+    // This lock keeps the broker's own maintenance from unpacking the jobs first.
+    sql(&tidying, "begin; set local search_path = millpond; select _lock('maintain', 0)").await;
+    sql(&observer, &format!("{SEND_THREE}; {ACK_THREE}")).await;
+    sql(&tidying, "select maintain()").await;
+    let commit_once_waited_for = async {
+        let blocked = "select 1 from pg_stat_activity
+                       where datname = current_database() and wait_event = 'advisory'";
+        eventually("the purge waits", async || sql(&observer, blocked).await.pop()).await;
+        sql(&tidying, "commit").await;
+    };
+    assert_eq!(tokio::join!(broker.purge("jobs", Purge::All), commit_once_waited_for).0, Ok(3));
+    assert_eq!(sql(&observer, "select count(*) from millpond.jobs").await, ["0"]);
+}

@@ -74,7 +74,7 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
     let mut count = 0;
     let mut journal = checker.log(&journal_dir, LogKind::Journal, &mut |record| {
         count += 1;
-        let placement = Placement { location: Location(count), bytes: 1 };
+        let placement = Placement { location: Location(count), bytes: record.len() as u32 };
         let unreadable = || {
             storage(format!("{} has a record that this release cannot read", journal_dir.display()))
         };

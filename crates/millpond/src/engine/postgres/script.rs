@@ -52,7 +52,7 @@ macro_rules! files {
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
     "common", "tickets", "floors", "rewind", "limits", "errors", "stories", "late", "receipts", "bundles",
-    "circles", "following", "endings", "packs", "plain_acks", "moves", "keeping", "timers", "send",
+    "circles", "following", "packs", "endings", "moves", "keeping", "timers", "send",
     "joining", "receive", "settle", "queues", "reading", "bundle_calls", "capped", "catalog", "topics",
     "groups", "polling", "replies", "transfer", "arguments", "public", "vitals", "maintain", "migrating/seal"
 );

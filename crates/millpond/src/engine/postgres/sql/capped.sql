@@ -5,13 +5,13 @@ create or replace function _call_holding(queue text, id text) returns setof _mes
 declare
     q queues := _existing(queue);
     shown _message;
-    stored record;
+    m messages := _job_by_id(q, id);
 begin
-    select m as message, m.ctid as row into stored from messages m
-    where m.identity = _identity(id) and m.queue_id = q.id and m.state <> 'remembered';
-    if found then
-        shown := _show(q, stored.message);
-        shown.receipt := _receipt((stored.message).identity, (stored.message).token, stored.row);
+    if m.state <> 'remembered' then
+        shown := _show(q, m);
+        -- The row's position is only a shortcut, so any will do if the row has gone meanwhile.
+        shown.receipt := _receipt(m.identity, m.token,
+            coalesce((select ctid from messages where identity = m.identity and queue_id = q.id), '(0,1)'));
         return next shown;
     end if;
 end $$;

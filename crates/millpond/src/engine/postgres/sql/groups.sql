@@ -91,7 +91,7 @@ begin
         dead_letter_queue = nullif(coalesce(new_queue, dead_letter_queue), '')
     where topic_id = t.id and name = wanted returning * into g;
     if g.backoff_min > g.backoff_max then
-        perform _fail(400, format('the backoff''s `min` (%s) is above its `max` (%s); give both',
+        perform _fail(400, format('the backoff''s `min` (%s) is above its `max` (%s); give both, with the shorter as `min`',
             _format_length(g.backoff_min), _format_length(g.backoff_max)));
     end if;
     return _describe_topic(t);

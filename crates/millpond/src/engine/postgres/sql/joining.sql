@@ -49,7 +49,7 @@ begin
     ) m
     where r.queue_id = q.id and r.subject = subject and not exists (
         select from messages known where known.identity = _identity(id) and known.queue_id = q.id
-            and _holds_its_id(q, now, known.state, known.remembered_as, known.at, known.first_end, holds_kept_ids))
+            and _holds_its_id(q, now, known, holds_kept_ids))
     limit 1;
     replaced := found;
     -- If the clock has stepped back, `max_delay` counts from now.

@@ -49,9 +49,10 @@ declare
     most_bytes constant bigint := 16777216;
     longest constant bigint := 604800000;
     k keeping := _keeping(q, now);
-    has_more_packs boolean := _unpack(q, k.recent_from);
+    has_more_packs boolean;
     passed record;
 begin
+    has_more_packs := _unpack(q, k.recent_from);
     k.newest := _newest_finished(q);
     select coalesce(max(array[at, ticket + 1]) filter (where not is_recent), k.recent_from),
         min(at) filter (where is_recent) + longest

@@ -358,8 +358,7 @@ begin
         exit when n > room;
         continue when chosen[n] is null;
         if are_repeats[n] or exists (
-            select from messages where identity = chosen[n] and queue_id = q.id
-                and _holds_its_id(q, now, state, remembered_as, at, first_end, false))
+            select from messages m where identity = chosen[n] and queue_id = q.id and _holds_its_id(q, now, m, false))
         then
             room := room + 1;
         end if;

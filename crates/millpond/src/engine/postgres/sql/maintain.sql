@@ -87,5 +87,6 @@ begin
     foreach q in array due loop
         handled := handled + _tidy(q);
     end loop;
-    return handled + _review_bundles();
+    -- More queues may be waiting for their turn, so the caller must not take this for the end.
+    return handled + _review_bundles() + (cardinality(due) = most_queues)::integer;
 end $$;

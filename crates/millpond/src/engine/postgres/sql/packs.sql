@@ -8,7 +8,8 @@
 -- Returns whether a job can go into a pack. A chosen id has to stay where sends find it, and a long value is stored out of
 -- line, where an update leaves it but a pack would copy it.
 create or replace function _fits_pack(m messages) returns boolean language sql immutable
-    return m.chosen_id is null and m.story is null and octet_length(m.body) <= 2048;
+    return m.chosen_id is null and m.story is null and m.last_error is null and m.progress is null
+        and octet_length(m.body) + coalesce(octet_length(m.headers), 0) + coalesce(pg_column_size(m.extra), 0) <= 2048;
 
 create or replace function _has_packs(q queues) returns boolean language plpgsql as $$
 begin
@@ -16,9 +17,32 @@ begin
     return found;
 end $$;
 
--- Puts back the packed jobs from the mark `recent_from` on, up to one more than `keep_last`, and deletes a step's worth of
--- packs. The extra job makes the mark pass any packs that are left, and the result says whether some may be. The caller
--- must have the queue's lock for tidying.
+-- Returns a job, whether it is packed or not. One statement looks in both places, since an ack or another broker's `_tidy`
+-- can move the job between them.
+create or replace function _job_by_id(q queues, id text) returns messages language plpgsql as $$
+declare
+    wanted uuid := _identity(id);
+    m messages;
+begin
+    select * into m from (
+        select * from messages where identity = wanted and queue_id = q.id
+        union all
+        select (job).* from _packed_jobs where queue_id = q.id and (job).identity = wanted
+    ) anywhere limit 1;
+    return m;
+end $$;
+
+-- Has the next `_tidy` unpack for certain, which it otherwise skips while another transaction is tidying the queue.
+create or replace function _wait_to_unpack(q queues) returns void language plpgsql as $$
+begin
+    if _has_packs(q) then
+        perform _lock('tidy', q.id);
+    end if;
+end $$;
+
+-- Puts back the latest packed jobs, from the mark `recent_from` on, and deletes a step's worth of packs. Returns whether
+-- more may be left. One job more than `keep_last` goes back, so that `_sort_out_finished` moves the mark past all older
+-- packs. The caller must have the queue's lock for tidying.
 create or replace function _unpack(q queues, recent_from bigint[]) returns boolean language plpgsql as $$
 declare
     step constant integer := q.keep_last + 1000;

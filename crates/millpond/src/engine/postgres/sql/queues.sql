@@ -145,8 +145,9 @@ declare
     q queues := _existing(queue);
     purged bigint;
 begin
-    perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
+    perform _set_lock_timeout(lock_timeout_ms), _wait_to_unpack(q), _tidy(q);
     purged := _purge_rows(q, only_state, 'purged');
+    delete from packs where queue_id = q.id and coalesce(only_state = 'done', true);
     perform _follow_up();
     return purged;
 end $$;
@@ -156,7 +157,7 @@ declare
     q queues := _existing(queue);
     described text;
 begin
-    perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q), _tidy(q);
+    perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q), _wait_to_unpack(q), _tidy(q);
     described := _describe(q);
     -- Clear `turns` before the purge. A message that commits during the purge survives it, and needs its key's row in
     -- `turns` to be delivered.
@@ -216,7 +217,7 @@ begin
     if m.state = 'dead' then
         perform _redrive(q, now, rows);
     elsif m.state = 'scheduled' and m.extra ? 'following' then
-        perform _fail(423, 'the job waits for a bundle, and cannot run before it; redrive or cancel the members that hold it');
+        perform _fail(423, 'the job waits for a bundle, and cannot run before it; `millpond why` says what holds it');
     elsif m.state = 'scheduled' then
         perform _requeue(q, now, 'retry', rows, array[now], null);
     end if;

@@ -30,12 +30,7 @@ declare
 begin
     perform _tidy(q);
     now := _now();
-    -- One statement looks in both places, since an ack or another broker's `_tidy` can move the job between them.
-    select * into m from (
-        select * from messages where identity = _identity(id) and queue_id = q.id
-        union all
-        select (job).* from _packed_jobs where queue_id = q.id and (job).identity = (select _identity(id))
-    ) found limit 1;
+    m := _job_by_id(q, id);
     -- The id of a job that has moved to a dead-letter queue is remembered with its body.
     if m.body is null then
         return;

@@ -30,17 +30,18 @@ begin
     return ids;
 end $$;
 
--- Returns whether a send with the id of a message in this state is a duplicate. With `holds_kept_ids`, which the
--- ChronoQueue protocol asks for, it is one for as long as the message is kept. Otherwise a finished message counts,
--- unless canceled, within `dedupe_window` of its end, on either side since the clock may have been set back.
-create or replace function _holds_its_id(q queues, now bigint, of_state state, remembered_as state, at bigint,
-    first_end bigint, holds_kept_ids boolean) returns boolean language sql immutable
+-- Returns whether a send with this message's id is a duplicate. With `holds_kept_ids`, which the ChronoQueue protocol
+-- asks for, it is one for as long as the message is kept. Otherwise a dead message counts, and so does a done one whose id
+-- was chosen, within `dedupe_window` of its end, on either side since the clock may have been set back.
+create or replace function _holds_its_id(q queues, now bigint, m messages, holds_kept_ids boolean) returns boolean
+language sql immutable
     return case
-        when of_state < 'dead' then true
-        when holds_kept_ids then _retention(q, of_state) is null
-            or _message_kept_until(at, first_end, greatest(_retention(q, of_state), q.dedupe_window), now) > now
-        else coalesce(remembered_as, of_state) <> 'canceled'
-            and abs(now - _shown_time(of_state, at, first_end)) < q.dedupe_window end;
+        when m.state < 'dead' then true
+        when holds_kept_ids then _retention(q, m.state) is null
+            or _message_kept_until(m.at, m.first_end, greatest(_retention(q, m.state), q.dedupe_window), now) > now
+        when m.state = 'done' and m.chosen_id is null then false
+        else coalesce(m.remembered_as, m.state) <> 'canceled'
+            and abs(now - _shown_time(m.state, m.at, m.first_end)) < q.dedupe_window end;
 
 -- Refuses a send if a message's `ttl` would end before it falls due. The error's detail is the time, from which a
 -- broker works out which message is at fault.
@@ -107,8 +108,7 @@ begin
             select distinct on (identity) * from unnest(new) order by identity, ticket
             on conflict (identity, queue_id) where identity is not null do update set has_lapsed = m.has_lapsed
             returning m.ctid as row, m.identity, m.ticket, coalesce(m.remembered_as, m.state) state,
-                m.state < 'dead'
-                    or _holds_its_id(q, _now(), m.state, m.remembered_as, m.at, m.first_end, holds_kept_ids) holds
+                m.state < 'dead' or _holds_its_id(q, _now(), m, holds_kept_ids) holds
         )
         select array_agg(identity) identities, array_agg(ticket) tickets, array_agg(state) states,
             array_agg(row) filter (where not holds) outdated

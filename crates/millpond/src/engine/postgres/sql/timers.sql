@@ -10,10 +10,10 @@ begin
     end loop;
 end $$;
 
--- Readies a step's worth of the messages that are due, and returns how many. It stops at a follower that was let go after
--- the ticket `first_turn`, since an ack frees its key before its bundle's followers.
-create or replace function _ready_due(q queues, f floors, now bigint, has_gate boolean, first_turn bigint) returns integer
-language plpgsql as $$
+-- Readies up to `most` of the messages that are due, and returns how many. An ack frees its key before its bundle's
+-- followers. So given the ticket of the oldest row in `turns`, this stops at a follower that was let go after that.
+create or replace function _ready_due(q queues, f floors, now bigint, most integer, has_gate boolean, first_turn bigint)
+returns integer language plpgsql as $$
 declare
     rows tid[];
     dues bigint[];
@@ -27,7 +27,7 @@ begin
             select ctid as row, at, ticket, key, _true_end(at, first_end, wait_length, now) true_end,
                 coalesce(extra ? 'follower' and attempts = 0 and ticket > first_turn, false) is_after_turn
             from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
-            order by at, ticket limit 1000
+            order by at, ticket limit most
         ) due left join lateral (
             select ctid from messages where ctid = due.row and (has_gate or due.key is null) for update skip locked
         ) locked on locked.ctid = due.row
@@ -92,7 +92,8 @@ begin
     needs_gate := needs_gate or first_turn is not null;
     has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
-    handled := handled + _ready_due(q, f, now, has_gate, case when has_gate then nullif(first_turn, 0) end);
+    -- A turn whose ticket is 0 comes from a rate, and not from an ack.
+    handled := handled + _ready_due(q, f, now, step, has_gate, case when has_gate then nullif(first_turn, 0) end);
 
     if has_gate then
         with taken as (
@@ -120,7 +121,7 @@ begin
         end loop;
         handled := handled + cardinality(turn_keys);
         if first_turn > 0 then
-            handled := handled + _ready_due(q, f, now, true, null);
+            handled := handled + _ready_due(q, f, now, step, true, null);
         end if;
     end if;
     return handled;

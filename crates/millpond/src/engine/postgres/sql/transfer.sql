@@ -92,7 +92,8 @@ begin
             place + ticket, created_at, expires_at, max_attempts,
             lease, leased_at, lease_length, case when state = 'leased' then _random() end, _identity(id), state,
             remembered_as, coalesce(priority, 0), attempts, extensions, has_lapsed, is_text, id, key, worker,
-            last_error, content_type, headers, body, timeout, extra || case when extra ? 'after' then jsonb_build_object(
+            last_error, content_type, headers, case when state <> 'remembered' then body end, timeout,
+            extra || case when extra ? 'after' then jsonb_build_object(
                 'follower', ticket, 'not_before', case when state = 'scheduled' then at else 0 end) else '{}' end,
             story, progress, result
         from given

@@ -169,13 +169,17 @@ create table packs (
 -- Most packs are deleted unread within a second, so compressing them would be wasted.
 alter table packs alter column jobs set storage external;
 
--- The jobs in those packs that newer packs have not pushed out. 16 MiB is the core's `KEEP_LAST_BYTES`.
+-- The jobs in those packs that newer packs have not pushed out, unless a later job has been sent with the same id. 16 MiB
+-- is the core's `KEEP_LAST_BYTES`.
 create view _packed_jobs as
-select q.id queue_id, unnest(p.jobs) job from queues q, lateral (
-    select jobs, sum(count) over newer - count <= q.keep_last and sum(bytes) over newer - bytes <= 16777216 is_recent
-    from packs where queue_id = q.id window newer as (order by at desc, ticket desc)
-    order by at desc, ticket desc limit q.keep_last + 1
-) p where p.is_recent;
+select * from (
+    select q.id queue_id, q.name queue, unnest(p.jobs) job from queues q, lateral (
+        select jobs, sum(count) over newer - count <= q.keep_last and sum(bytes) over newer - bytes <= 16777216 is_recent
+        from packs where queue_id = q.id window newer as (order by at desc, ticket desc)
+        order by at desc, ticket desc limit q.keep_last + 1
+    ) p where p.is_recent
+) packed
+where not exists (select from messages where identity = (packed.job).identity and queue_id = packed.queue_id offset 0);
 
 -- The jobs that were sent with `replace`, and have not ended.
 create table replaceable (queue_id bigint not null, subject uuid not null, identity uuid not null);
@@ -256,7 +260,7 @@ end $$;
 
 -- These views call no function of millpond's, since functions are written again, and a reader may lack the right to them.
 create view _jobs as
-select q.id queue_id, m.identity, q.name::text collate "default" queue, coalesce(m.chosen_id, m.identity::text) id, shown.state,
+select m.of_queue queue_id, m.identity, m.queue, coalesce(m.chosen_id, m.identity::text) id, m.shown_state state,
     case when m.is_text then convert_from(m.body, 'UTF8') end body, m.body body_bytes, m.content_type,
     coalesce(m.headers, '{}')::json headers, m.key::text collate "default" as key, m.priority, m.attempts attempt,
     m.extra ->> 'bundle' bundle, to_timestamp(m.created_at / 1000.0::float8) created_at,
@@ -269,15 +273,18 @@ select q.id queue_id, m.identity, q.name::text collate "default" queue, coalesce
         from jsonb_array_elements(coalesce(m.story, '[]') || case
             when m.leased_at is null or m.state not in ('leased', 'done', 'canceled') then '[]'::jsonb
             else jsonb_build_array(jsonb_build_object('attempt', m.attempts, 'worker', m.worker,
-                'started_at', m.leased_at, 'ended_at', shown.finished_at, 'outcome', nullif(shown.state, 'leased'),
+                'started_at', m.leased_at, 'ended_at', shown.finished_at, 'outcome', nullif(m.shown_state, 'leased'),
                 'error', null))
         end) with ordinality listed(attempt, n)
     ) attempts
-from (select queue_id of_queue, * from messages union all select queue_id, (job).* from _packed_jobs) m
-join queues q on q.id = m.of_queue, lateral (
-    select case when m.state = 'held' then 'ready' else m.state::text end state,
-        case when m.state >= 'dead' then coalesce(m.first_end, m.at) end finished_at
-) shown
+from (
+    -- Each branch has its own `queue` and `shown_state`, so that a filter on either leaves other packs unread.
+    select q.id of_queue, q.name::text collate "default" queue,
+        case when m.state = 'held' then 'ready' else m.state::text end shown_state, m.*
+    from messages m join queues q on q.id = m.queue_id
+    union all
+    select queue_id, queue::text collate "default", 'done', (job).* from _packed_jobs
+) m, lateral (select case when m.state >= 'dead' then coalesce(m.first_end, m.at) end finished_at) shown
 where m.state <> 'remembered';
 
 create view jobs as

@@ -1,4 +1,4 @@
-//! Writes the records that name a bundle's members, and those of their acks.
+//! Adds members, and their acks, to a bundle's records.
 
 use millpond_core::check::MAX_NAME_BYTES;
 
@@ -12,7 +12,7 @@ use crate::{Context, Machine};
 /// The most bytes that a member adds to a commit, apart from its job and its bundle's head.
 pub const MEMBER_BYTES: usize = bound::MOVE + 2 * MAX_NAME_BYTES;
 
-/// The latest members of a commit, which will share a record. [`Machine::list_members`] has to write
+/// The latest members of a commit, which will share a record. [`Machine::write_members`] has to write
 /// that before the commit ends.
 pub struct NewMembers<'a> {
     bundle: &'a str,
@@ -35,7 +35,7 @@ impl Machine {
         let is_closed = |it: &mut NewMembers| {
             it.count == MOST_LISTED || it.bundle != bundle || it.queue != queue
         };
-        self.list_members(cx, latest.take_if(is_closed));
+        self.write_members(cx, latest.take_if(is_closed));
         let members = latest.get_or_insert_with(|| {
             let number = self.enter_bundle(cx, bundle, queue, false).number;
             let first = self.bundles.members.next_position(number);
@@ -48,7 +48,7 @@ impl Machine {
     }
 
     #[inline]
-    pub(crate) fn list_members(&mut self, cx: &mut Context, members: Option<NewMembers>) {
+    pub(crate) fn write_members(&mut self, cx: &mut Context, members: Option<NewMembers>) {
         if let Some(NewMembers { queue, number, first, count, ids, .. }) = members {
             let ids = MemberIds { count, bytes: &ids };
             let record = BundleRecord::Members { number, first, queue, ids, done: 0 };
