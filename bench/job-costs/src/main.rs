@@ -42,9 +42,7 @@ async fn main() {
             runs.push(measure_jobs(place, row, round).await);
         }
     }
-    println!(
-        "| jobs | at a time | µs a job | longest wait for the lock, ms | and for a sync, ms |"
-    );
+    println!("| jobs | at a time | µs a job | longest receive, ms | longest read, ms |");
     println!("|---|---|---|---|---|");
     for ((kind, count), runs) in rows.into_iter().zip(runs) {
         let column = |at: usize, share| percentile(runs.iter().map(|run| run[at]).collect(), share);
