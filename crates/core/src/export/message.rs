@@ -72,7 +72,7 @@ pub struct LeaseLine {
     pub extensions: u32,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 

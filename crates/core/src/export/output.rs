@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::message::is_default;
 use super::{EventLine, Line, VERSION};
 use crate::internal::*;
 use crate::{Event, Group, NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
@@ -24,9 +25,11 @@ pub struct Totals {
     events: u64,
     groups: u64,
     schedules: u64,
-    #[serde(default)]
+    // The command line of version 1 checks this line of a server's export, and refuses counts that
+    // it does not know. So these two are written only if there are any.
+    #[serde(default, skip_serializing_if = "is_default")]
     bundles: u64,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     members: u64,
 }
 

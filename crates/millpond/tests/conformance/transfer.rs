@@ -82,7 +82,7 @@ conformance! {
     async fn an_export_comes_back_whole_from_wherever_its_import_was_cut(pond) {
         fill(&pond).await;
         let text = export(&pond).await;
-        let counts = r#"{"schemas":2,"queues":2,"messages":13,"remembered_ids":1,"topics":1,"events":2,"groups":2,"schedules":1,"bundles":0,"members":0}"#;
+        let counts = r#"{"schemas":2,"queues":2,"messages":13,"remembered_ids":1,"topics":1,"events":2,"groups":2,"schedules":1}"#;
         assert_eq!(text.lines().last(), Some(&*format!(r#"{{"end":{counts}}}"#)));
 
         pond.reset(Options::new()).await;
