@@ -210,6 +210,7 @@ impl Machine {
             status.flags.set(Flags::HELD, false);
             status.place = None;
         }
+        let phase = self.has_links(slot).then(|| Phase::of(entry));
         let Some(queue) = self.queues.get_mut(&entry.queue) else { return };
         if self.has_indexes {
             queue.unlink(slot, entry, &self.stories);
@@ -220,8 +221,6 @@ impl Machine {
         if entry.is_leaving() {
             self.leaving.remove(&entry.ticket());
         }
-        let has_links = self.memberships.get(slot).is_some() || self.links.get(slot).is_some();
-        let phase = has_links.then(|| Phase::of(entry));
         if status.state == State::Ready {
             queue.delivery_depends_on = at;
         }
@@ -298,7 +297,7 @@ impl Machine {
     /// Removes a message but not its error or its story, since the copy that replaces the message
     /// may keep those.
     fn remove_entry_alone(&mut self, slot: Slot) {
-        if self.memberships.get(slot).is_some() || self.links.get(slot).is_some() {
+        if self.has_links(slot) {
             self.remove_links(slot);
         }
         let Some(entry) = self.entries.remove(slot) else { return };

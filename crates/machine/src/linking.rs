@@ -10,6 +10,12 @@ use crate::journal::links::{Links, Membership};
 use crate::journal::numbers::Slot;
 
 impl Machine {
+    /// Returns whether a job has a membership or any other link.
+    #[inline]
+    pub(crate) fn has_links(&self, slot: Slot) -> bool {
+        self.memberships.get(slot).is_some() || self.links.get(slot).is_some()
+    }
+
     pub(crate) fn insert_links(
         &mut self,
         slot: Slot,

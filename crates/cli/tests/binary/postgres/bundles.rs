@@ -3,7 +3,7 @@
 use millpond::postgres::{ack, receive, send};
 use millpond::*;
 
-use super::transactions::{bodies, broker_and_client, take};
+use super::transactions::{bodies, broker_and_client, commit_once_waited_for, take};
 use super::*;
 
 #[tokio::test]
@@ -150,14 +150,6 @@ async fn a_follower_whose_snapshot_has_an_earlier_bundle_waits_for_the_new_one()
     assert_eq!(take(&broker).await.body, b"follower");
 }
 
-/// Commits the transaction of `holder` as soon as somebody waits for it.
-async fn commit_once_waited_for(holder: &Client, observer: &Client) {
-    let blocked = "select 1 from pg_stat_activity
-                   where datname = current_database() and wait_event = 'transactionid'";
-    eventually("somebody waits", async || sql(observer, blocked).await.pop()).await;
-    sql(holder, "commit").await;
-}
-
 #[tokio::test]
 async fn a_parent_that_is_adding_children_holds_its_follower_and_escapes_no_cancel() {
     let (database, broker, worker) = broker_and_client().await;
@@ -170,7 +162,7 @@ async fn a_parent_that_is_adding_children_holds_its_follower_and_escapes_no_canc
     send(&worker, Q, NewMessage::new("child").bundle("b")).await.unwrap();
 
     let observer = connect(&database.url).await;
-    let commit = commit_once_waited_for(&worker, &observer);
+    let commit = commit_once_waited_for(&worker, "transactionid", &observer);
     assert_eq!(tokio::join!(broker.cancel_bundle("b"), commit).0, Ok(2));
     assert!(bodies(&broker).await.is_empty());
 }
@@ -184,6 +176,10 @@ async fn a_replace_whose_id_another_transaction_takes_first_leaves_the_old_job()
     sql(&first, "begin").await;
     send(&first, Q, NewMessage::new("other").id("taken")).await.unwrap();
     let replacing = send(&second, Q, version("new").id("taken"));
-    assert!(tokio::join!(replacing, commit_once_waited_for(&first, &observer)).0.is_err());
+    assert!(
+        tokio::join!(replacing, commit_once_waited_for(&first, "transactionid", &observer))
+            .0
+            .is_err()
+    );
     assert_eq!(bodies(&broker).await, ["old", "other"]);
 }

@@ -2,7 +2,7 @@
 
 use millpond::*;
 
-use super::transactions::broker_and_client;
+use super::transactions::{broker_and_client, commit_once_waited_for};
 use super::*;
 
 const SEND_THREE: &str = "select millpond.send_batch('jobs', '{a,b,c}'::text[])";
@@ -87,12 +87,7 @@ async fn a_purge_removes_the_jobs_that_another_transaction_is_unpacking() {
     sql(&tidying, "begin; set local search_path = millpond; select _lock('maintain', 0)").await;
     sql(&observer, &format!("{SEND_THREE}; {ACK_THREE}")).await;
     sql(&tidying, "select maintain()").await;
-    let commit_once_waited_for = async {
-        let blocked = "select 1 from pg_stat_activity
-                       where datname = current_database() and wait_event = 'advisory'";
-        eventually("the purge waits", async || sql(&observer, blocked).await.pop()).await;
-        sql(&tidying, "commit").await;
-    };
-    assert_eq!(tokio::join!(broker.purge("jobs", Purge::All), commit_once_waited_for).0, Ok(3));
+    let commit = commit_once_waited_for(&tidying, "advisory", &observer);
+    assert_eq!(tokio::join!(broker.purge("jobs", Purge::All), commit).0, Ok(3));
     assert_eq!(sql(&observer, "select count(*) from millpond.jobs").await, ["0"]);
 }

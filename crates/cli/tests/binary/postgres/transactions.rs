@@ -21,6 +21,15 @@ pub async fn bodies(broker: &Broker) -> Vec<String> {
     jobs.into_iter().map(|job| String::from_utf8(job.message.body).unwrap()).collect()
 }
 
+/// Commits the transaction of `holder` as soon as somebody waits for a lock of this kind.
+pub async fn commit_once_waited_for(holder: &Client, kind: &str, observer: &Client) {
+    let blocked = format!(
+        "select 1 from pg_stat_activity where datname = current_database() and wait_event = '{kind}'"
+    );
+    eventually("somebody waits", async || sql(observer, &blocked).await.pop()).await;
+    sql(holder, "commit").await;
+}
+
 pub async fn broker_and_client() -> (Database, Broker, Client) {
     let database = Database::new();
     let broker = Broker::open(&database.url).await.unwrap();

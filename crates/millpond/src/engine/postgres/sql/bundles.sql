@@ -129,10 +129,10 @@ declare
     names text[];
     has_followers boolean;
 begin
-    select array_agg(name) filter (where name is not null), bool_or(follows) into names, has_followers from (
+    select array_agg(distinct name) filter (where name is not null), bool_or(follows) into names, has_followers from (
         select distinct case when extra ? 'position' then extra ->> 'bundle' end as name, extra ? 'follower' follows
         from (select unnest(extras) extra) given) ties;
-    perform _adopt_late_members(name) from (select distinct unnest(names) as name) named;
+    perform _adopt_late_members(name) from unnest(names) name;
     with changed as (
         -- A job in a dead-letter queue is dead to its bundle for as long as it is there, and then lost.
         update members m set state = case when not given.extra ? 'dead_letter' then change else 'lost' end,

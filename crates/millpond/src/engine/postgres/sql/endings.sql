@@ -226,7 +226,7 @@ end $$;
 
 -- Does the same as `_finish_in_place` for jobs without results, but moves them into a pack (see `packs.sql`).
 create or replace function _finish_in_pack(of_queue bigint, now bigint, rows tid[], tokens bigint[], receipts text[],
-    out results text[], out acked text[], out ages bigint[], out extras jsonb[]) language plpgsql as $$
+    out acked text[], out ages bigint[], out extras jsonb[]) language plpgsql as $$
 begin
     with finished as (
         delete from messages m using (select unnest(rows) as row, unnest(tokens) token, unnest(receipts) receipt) given
@@ -271,7 +271,7 @@ begin
             select *, _row_of(receipt) as row from (select unnest(receipts) receipt, unnest(results) result) listed offset 0
         ) given join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true);
         if cardinality(rows) = cardinality(receipts) and fits_pack then
-            select * into results, acked, ages, extras from _finish_in_pack(of_queue, now, rows, tokens, plain);
+            select * into acked, ages, extras from _finish_in_pack(of_queue, now, rows, tokens, plain);
         elsif cardinality(rows) = cardinality(receipts) then
             select * into results, acked, ages, extras from _finish_in_place(now, rows, tokens, plain, results);
         end if;
