@@ -50,6 +50,12 @@ operations! {
         check: [],
     }
 
+    /// Reads what SQL's `database_id()` returns in the engine's database, if it has one.
+    ShowDatabaseId() -> Option<String> {
+        access: Right::Send.on_all(),
+        check: [],
+    }
+
     /// Removes one message if it is dead at that moment, and returns whether it did.
     PurgeDead(queue, id) -> bool {
         access: Right::Purge.on(queue),

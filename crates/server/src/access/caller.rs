@@ -12,7 +12,7 @@ use millpond_core::check::{self, MAX_BATCH};
 use millpond_core::moving::{Destination, Moved};
 use millpond_core::operations::{
     Access, CancelBundle, CancelBundleIn, ListBundleQueues, ListMessages, Listing, MoveDead,
-    Operation, Right, Scope, ShowSettings,
+    Operation, Right, Scope, ShowDatabaseId, ShowSettings,
 };
 use millpond_core::reply::ReplyAddress;
 use tokio::sync::SemaphorePermit;
@@ -173,6 +173,12 @@ impl Caller {
             return Err(error);
         }
         Ok(self.broker())
+    }
+
+    /// Any sender may ask, even one who is limited to some queues, since the id names none.
+    pub async fn database_id(&self) -> Result<Option<String>> {
+        self.require(Right::Send)?;
+        self.broker().call(ShowDatabaseId::new()).await
     }
 
     pub fn export(&self) -> Result<Export> {

@@ -1,5 +1,5 @@
-//! The routes that report the server's health and metrics, its queues' vitals, and who the caller
-//! is.
+//! The routes that report the server's health and metrics, its queues' vitals, its database, and
+//! who the caller is.
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -21,12 +21,13 @@ pub fn routes() -> Router {
         .route("/readyz", get(readyz))
         .route("/metrics", get(show_metrics))
         .route("/api/vitals", get(list_vitals))
+        .route("/api/database", get(show_database))
         .route("/api/me", get(show_caller))
 }
 
 #[cfg(test)]
 #[derive(utoipa::OpenApi)]
-#[openapi(paths(healthz, readyz, show_metrics, list_vitals, show_caller))]
+#[openapi(paths(healthz, readyz, show_metrics, list_vitals, show_database, show_caller))]
 pub struct Described;
 
 #[derive(Serialize)]
@@ -112,6 +113,23 @@ async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
     });
     let fault = caller.check_ready().await.err().map(|error| error.to_string());
     ok(VitalsReply { queues: queues.collect(), next: page.next, fault })
+}
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(utoipa::ToSchema))]
+struct Database {
+    /// What `millpond.database_id()` returns in the server's database, or null if the server is not
+    /// on PostgreSQL.
+    id: Option<String>,
+}
+
+/// Say which PostgreSQL database the server uses
+///
+/// A client that sends jobs on its own connection checks this first. The id changes when PostgreSQL
+/// restarts or fails over.
+#[cfg_attr(test, utoipa::path(get, path = "/api/database", tag = "server", responses((status = OK, body = Database))))]
+async fn show_database(caller: Caller) -> Reply {
+    ok(Database { id: caller.database_id().await? })
 }
 
 #[derive(Serialize)]

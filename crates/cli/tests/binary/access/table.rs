@@ -28,6 +28,7 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("GET /healthz", "", ALL),
     ("GET /readyz", "", ALL),
     ("GET /api/me", "", ALL),
+    ("GET /api/database", "", "awpo"),
     ("GET /api/vitals", "", ANY_READER),
     ("GET /metrics", "", ANY_READER),
     ("GET /api/export", "", ADMIN),

@@ -55,6 +55,13 @@ impl Perform<ShowStorage> for Embedded {
 }
 
 #[async_trait]
+impl Perform<ShowDatabaseId> for Embedded {
+    async fn perform(&self, _: ShowDatabaseId) -> Result<Option<String>> {
+        Ok(None)
+    }
+}
+
+#[async_trait]
 impl Perform<PurgeDead> for Embedded {
     async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let ids = [id.into()];

@@ -51,6 +51,13 @@ impl Perform<ShowStorage> for Postgres {
 }
 
 #[async_trait]
+impl Perform<ShowDatabaseId> for Postgres {
+    async fn perform(&self, _: ShowDatabaseId) -> Result<Option<String>> {
+        value(&self.run("select millpond.database_id()", &[]).await?)
+    }
+}
+
+#[async_trait]
 impl Perform<PurgeDead> for Postgres {
     async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let sql = "select millpond._call_purge_dead($1, $2, $3)";

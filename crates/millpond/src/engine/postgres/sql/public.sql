@@ -218,6 +218,15 @@ begin
     end if;
 end $$;
 
+-- Returns a text that is the same on all connections to this database, until PostgreSQL restarts or fails over. A client
+-- compares it with a server's, to know that the server will see its jobs. It is stored nowhere, since a copy of the
+-- database would then have it too.
+create or replace function database_id() returns text language plpgsql stable security definer as $$
+begin
+    return (select encode(sha256(timestamptz_send(pg_postmaster_start_time()) || oidsend(oid)), 'hex')
+        from pg_database where datname = current_database());
+end $$;
+
 -- Changes the settings that new queues start with, and which queues may be used. A null argument changes nothing.
 create or replace function set_defaults(lease interval default null, max_attempts integer default null,
     allowed_queues text[] default null) returns void language plpgsql as $$
