@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Measures the Python package beside Celery and Dramatiq, and prints Markdown. millpond syncs, and Redis keeps nothing on
+# disk.
+#
+#   bench/python.sh [SCRATCH_DIR]      ROUNDS (5) sets the length. Linux only.
+set -euo pipefail
+# shellcheck source=bench/common.sh
+source "$(dirname "$(realpath "$0")")/common.sh"
+build
+need redis-server redis-server
+use_scratch "${1:-}"
+
+venv=$bench/target/python
+[[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+"$venv/bin/pip" install --quiet --disable-pip-version-check 'celery[redis]' 'dramatiq[redis]' hiredis "$bench/../clients/python"
+
+start
+redis_port=$((port + 2))
+# Redis ends with this script, when its end of the pipe closes.
+exec 3> >(redis-server --bind 127.0.0.1 --port $redis_port --dir "$scratch" --save '' >/dev/null & cat; kill $!)
+export MILLPOND_URL=http://127.0.0.1:$port REDIS_URL=redis://127.0.0.1:$redis_port PYTHONDONTWRITEBYTECODE=1
+"$venv/bin/python" "$bench/python/compare.py"
+echo
+"$venv/bin/python" --version
+redis-server --version | cut -d' ' -f1-3
+"$venv/bin/pip" list --disable-pip-version-check | grep -iE '^(celery|dramatiq) '

@@ -1,0 +1,129 @@
+"""A handle to a job that has been sent."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ._errors import JobCanceled, JobFailed, NotFound, ResultTimeout, Unavailable
+from ._replies import Message, Sent, read_message
+from ._server import Server, path
+from ._steps import Steps, run, run_async
+from ._times import Duration, seconds
+
+R_co = TypeVar("R_co", covariant=True)
+
+# Proxies close a connection that is silent for a minute.
+_LONGEST_WAIT = 25.0
+
+
+class Job(Generic[R_co]):
+    """A job of a task. To find it again later, keep its `id`, and give that to `Task.job`."""
+
+    def __init__(
+        self, server: Server, task: str, load_result: Callable[[Any], R_co], sent: Sent | None
+    ) -> None:
+        self._server = server
+        self._task = task
+        self._load_result = load_result
+        self._sent = sent
+
+    def __repr__(self) -> str:
+        return f"<Job {self._sent.id if self._sent else 'not yet sent'} of {self._task}>"
+
+    @property
+    def id(self) -> str:
+        return self._stored().id
+
+    @property
+    def queue(self) -> str:
+        return self._stored().queue
+
+    @property
+    def duplicate(self) -> bool:
+        """Whether the send stored nothing, because the queue had a job with that `id` already."""
+        return self._stored().duplicate
+
+    def result(self, timeout: Duration | None = None) -> R_co:
+        """Waits for the job to end, through retries and restarts, and returns its task's result.
+
+        Raises `JobFailed` if it is dead or canceled, and `ResultTimeout` after `timeout`.
+        """
+        return run(self._result(timeout))
+
+    async def result_async(self, timeout: Duration | None = None) -> R_co:
+        return await run_async(self._result(timeout))
+
+    def status(self) -> Message:
+        """Returns the job as it is now, with its `state`, `progress`, `attempts` and `result`."""
+        return run(self._status())
+
+    async def status_async(self) -> Message:
+        return await run_async(self._status())
+
+    def cancel(self) -> bool:
+        """Cancels the job, even while it runs. Returns False if it was done or canceled already."""
+        return run(self._cancel())
+
+    async def cancel_async(self) -> bool:
+        return await run_async(self._cancel())
+
+    def _stored(self) -> Sent:
+        if self._sent is None:
+            raise RuntimeError(
+                "this job has not been sent; that happens when the `with` block of its batch or "
+                "bundle ends without an error"
+            )
+        return self._sent
+
+    def _status(self, wait: float = 0, retry_for: float | None = None) -> Steps[Message]:
+        route = f"{path('queues', self.queue, 'messages', self.id)}?wait={wait:.3f}"
+        try:
+            raw = yield from self._server.call("GET", route, wait=wait, retry_for=retry_for)
+        except NotFound:
+            raise NotFound(
+                f"queue {self.queue!r} has no job {self.id!r}. Its transaction may not have "
+                "committed. Or it has ended and is no longer kept: by default that is a day after "
+                "a job with a result, and 1,000 jobs after one without; set `keep_finished` for more"
+            ) from None
+        message = read_message(self.queue, raw)
+        if message.headers.get("task") != self._task:
+            raise NotFound(f"job {self.id!r} is not one of task `{self._task}`")
+        return message
+
+    def _result(self, timeout: Duration | None) -> Steps[R_co]:
+        left = float("inf") if timeout is None else seconds("timeout", timeout)
+        ends = time.monotonic() + left
+        while True:
+            wait = min(left, _LONGEST_WAIT)
+            try:
+                message = yield from self._status(wait, retry_for=wait)
+            except Unavailable:
+                if time.monotonic() >= ends:
+                    raise
+            else:
+                if message.state == "done":
+                    return self._load_result(message.result)
+                self._raise_if_over(message, has_time=time.monotonic() < ends)
+            left = max(0, ends - time.monotonic())
+
+    def _raise_if_over(self, message: Message, has_time: bool) -> None:
+        job = f"job {self.id} of task `{self._task}`"
+        if message.state == "dead":
+            raise JobFailed(f"{job} is dead: {message.last_error}")
+        if message.state == "canceled":
+            successor = message.raw.get("replaced_by")
+            raise JobCanceled(
+                f"{job} was {f'replaced by {successor}' if successor else 'canceled'}"
+            )
+        if has_time:
+            return
+        if message.last_error:
+            hint = f". Its last attempt failed: {message.last_error}"
+        else:
+            hint = f"; `millpond why {self.queue}` says why" * (message.state != "leased")
+        raise ResultTimeout(f"{job} is still {message.state}{hint}")
+
+    def _cancel(self) -> Steps[bool]:
+        route = path("queues", self.queue, "cancel")
+        reply = yield from self._server.call("POST", route, {"ids": [self.id]})
+        return bool(reply["count"])

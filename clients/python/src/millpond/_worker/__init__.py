@@ -1,0 +1,39 @@
+"""The worker: one *supervisor* process, and the *runner* processes that it starts.
+
+The supervisor runs no task and never imports the app. So it keeps the leases while a task holds the
+interpreter lock, and it outlives a task that crashes. A runner gets a job only when it can start it
+at once, so the supervisor always knows which jobs are running, and can give the others back.
+
+The two exchange JSON arrays over a socket, one to a line:
+
+| to the runner | |
+|---|---|
+| `["load", target, sys.path, log level]` | import the app |
+| `["run", [[number, delivery], …]]` | start these jobs |
+| `["cancel", number, why]` | tell the job's task to stop |
+| `["interrupt", number]` | raise `Canceled` in the task's thread, unless it has noticed |
+| `["quit"]` | exit, since no job is running |
+
+| to the supervisor | |
+|---|---|
+| `["ready", description]` | the app is loaded: its login, queues and schedules |
+| `["ended", number, verb, fields]` | the job's `Settlement` |
+| `["progress", number, JSON]` | |
+| `["finishing", number]` | the task is acking the job in its own transaction |
+| `["interrupted", number]` | the interrupt was carried out, so the runner is not stuck |
+"""
+
+import json
+import logging
+
+_encoder = json.JSONEncoder(separators=(",", ":"))
+
+
+def line(*message: object) -> bytes:
+    return _encoder.encode(message).encode() + b"\n"
+
+
+def set_up_logging(level: str) -> None:
+    """Logs to standard error, unless the program has set up logging itself."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=level)
+    logging.getLogger("millpond").setLevel(level)

@@ -1,0 +1,108 @@
+"""A job that the worker holds: its lease, and the deadlines that follow from that.
+
+An *exclusive* job has a key or is under its queue's `concurrency`, so its runs must not overlap.
+
+| when | the job |
+|---|---|
+| its lease ends with no word from the server | runs on; it can be extended and settled late |
+| it is exclusive, and its lease is about to end that way | is stopped a little before the end |
+| it is exclusive, and may have been delivered long ago | starts only after an extension |
+| an extension is refused, or its `timeout` passes | is stopped |
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._times import parse_duration
+
+CRASH = "the worker's process"
+"""How the error of a job begins, if it was running when its process crashed."""
+
+# The longest time between extensions, even of a long lease. Extensions are how a cancel is noticed.
+# And after an outage the server keeps a lapsed job for its worker only briefly.
+_LONGEST_INTERVAL = 3.0
+# How long before its lease ends an exclusive job is stopped, unless a third of the lease is less.
+_NOTICE = 2.0
+# How long a job waits for a free slot before it is given back, for a worker that has one.
+_LONGEST_WAIT = 0.25
+
+# After a task is told to stop: when it is interrupted, and when its process is given up.
+_INTERRUPT_AFTER, _GIVE_UP_AFTER = 0.5, 2.5
+_EXCLUSIVE_INTERRUPT_AFTER, _EXCLUSIVE_GIVE_UP_AFTER = 0.1, 0.5
+
+
+@dataclass
+class Stop:
+    """How far the stopping of a running job has got."""
+
+    why: str
+    interrupt_at: float | None
+    """When to interrupt the task, or None once that is done."""
+    give_up_at: float
+    is_shutdown: bool
+    """Whether the job is stopped for the worker's sake, and so keeps its attempt."""
+    was_interrupted: bool = False
+    is_given_up: bool = False
+
+
+class HeldJob:
+    """Times are those of `time.monotonic`."""
+
+    def __init__(self, number: int, delivery: dict[str, Any], asked_at: float, now: float) -> None:
+        self.number = number
+        self.delivery = delivery
+        self.queue: str = delivery["queue"]
+        self.receipt: str = delivery["receipt"]
+        self.is_exclusive: bool = delivery.get("exclusive", False)
+        self.is_suspect = "suspect" in delivery or (delivery["last_error"] or "").startswith(CRASH)
+        """Whether its last attempt may have crashed a worker."""
+        self.is_last_attempt = 0 <= delivery["max_attempts"] <= delivery["attempt"]
+
+        self._lease = parse_duration(delivery["lease"]) or float("inf")
+        self.interval = min(_LONGEST_INTERVAL, self._lease / 3)
+        # The worker may have been frozen while the delivery lay unread. That matters only to a job
+        # whose runs must not overlap.
+        self._renewed_at = asked_at if self.is_exclusive else now
+        self.extend_at = self._renewed_at + self.interval
+        self._timeout = parse_duration(delivery.get("timeout") or "none") or float("inf")
+        self._times_out_at = now + self._timeout
+        self.give_back_at = now + min(_LONGEST_WAIT, self._timeout / 10)
+
+        self.started_at = 0.0
+        self.progress: str | None = None
+        """The JSON of its latest progress, if the server does not have that yet."""
+        self.refusal: str | None = None
+        """What the server answered, if it has refused to extend the lease."""
+        self.is_finishing = False
+        """Whether its task's transaction has locked it, so that an extension would have to wait."""
+        self.stop: Stop | None = None
+
+    def __str__(self) -> str:
+        return f"job {self.delivery['id']!r} of queue {self.queue!r}"
+
+    def note_extension(self, outcome: str, asked_at: float) -> None:
+        self.extend_at = asked_at + self.interval
+        if outcome == "ok":
+            self._renewed_at = asked_at
+        elif not self.is_finishing:
+            self.refusal = outcome
+
+    def can_start(self, now: float) -> bool:
+        return not self.is_exclusive or now < self._renewed_at + self._lease / 3
+
+    def reason_to_stop(self, now: float) -> str | None:
+        # The server's timeout comes a moment before ours, and its refusal then means the same.
+        if now >= self._times_out_at - (self.interval if self.refusal == "lease_lost" else 0):
+            return f"its timeout of {self.delivery['timeout']} has passed"
+        if self.refusal:
+            return "it was canceled" if self.refusal == "gone" else "its lease was lost"
+        cut_off = self._renewed_at + self._lease - min(_NOTICE, self._lease / 3)
+        if self.is_exclusive and not self.is_finishing and now >= cut_off:
+            return "its lease could not be extended, and the next job must not overlap it"
+        return None
+
+    def begin_stop(self, why: str, now: float, is_shutdown: bool) -> None:
+        interrupt_after, give_up_after = _INTERRUPT_AFTER, _GIVE_UP_AFTER
+        if self.is_exclusive and not is_shutdown:
+            interrupt_after, give_up_after = _EXCLUSIVE_INTERRUPT_AFTER, _EXCLUSIVE_GIVE_UP_AFTER
+        self.stop = Stop(why, now + interrupt_after, now + give_up_after, is_shutdown)

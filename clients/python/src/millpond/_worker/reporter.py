@@ -1,0 +1,147 @@
+"""Tells the server about the worker's jobs: extends their leases, and settles them.
+
+One request is in flight at a time, and all that gathers meanwhile shares the next. All is sent with
+`late` and repeated until it is answered, so work that went on through an outage is not done twice.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._attempts import Settlement, entry
+from .._errors import DiskFull, Error, Unavailable
+from .._server import Server, to_json
+from .._steps import run_async
+from .held import HeldJob
+
+log = logging.getLogger("millpond.worker")
+
+_MOST_ENTRIES = 5000
+_MOST_CHARACTERS = 4 << 20
+_RETRY_PAUSE = 0.25
+# While the worker has jobs waiting, settlements gather for this long. Nobody waits for them then.
+_LINGER = 0.005
+# Each report of progress is a write, so a job's are sent at most this often.
+_PROGRESS_INTERVAL = 0.2
+# A connection can die without a word, and an extension has to get through well within a lease.
+_TIMEOUT = 10
+
+
+class Reporter:
+    def __init__(self, server: Server, is_busy: Callable[[], bool]) -> None:
+        self._server = server
+        self._is_busy = is_busy
+        self._held: set[HeldJob] = set()
+        self._to_settle: deque[tuple[HeldJob, Settlement]] = deque()
+        self._to_extend: set[HeldJob] = set()
+        self._wake = asyncio.Event()
+        self._unanswered_since: float | None = None
+        self._progress_at = 0.0
+
+    @property
+    def unsettled(self) -> int:
+        return len(self._to_settle)
+
+    def is_behind(self, now: float) -> bool:
+        """Returns whether the server is not answering, so that the leases may have lapsed."""
+        return self._unanswered_since is not None and now > self._unanswered_since + _RETRY_PAUSE
+
+    def hold(self, job: HeldJob) -> None:
+        self._held.add(job)
+
+    def settle(self, job: HeldJob, settlement: Settlement) -> None:
+        self._held.discard(job)
+        self._to_extend.discard(job)
+        self._to_settle.append((job, settlement))
+        self._wake.set()
+
+    def look_for_work(self, now: float) -> None:
+        """Has the leases extended that are due, together with those that are halfway to that."""
+        jobs = [job for job in self._held if not job.refusal and not job.is_finishing]
+        if any(job.extend_at <= now for job in jobs):
+            self._to_extend.update(job for job in jobs if job.extend_at <= now + job.interval / 2)
+        if now >= self._progress_at and (moved := [job for job in jobs if job.progress]):
+            self._progress_at = now + _PROGRESS_INTERVAL
+            self._to_extend.update(moved)
+        if self._to_extend:
+            self._wake.set()
+
+    async def run(self) -> None:
+        is_failing = False
+        while True:
+            await self._wake.wait()
+            if self._is_busy():
+                await asyncio.sleep(_LINGER)
+            self._wake.clear()
+            self._unanswered_since = self._unanswered_since or time.monotonic()
+            try:
+                await self._report()
+            except (Unavailable, DiskFull) as error:
+                if not is_failing:
+                    log.warning("cannot report on jobs, and will keep trying: %s", error)
+                is_failing = True
+                await asyncio.sleep(_RETRY_PAUSE)
+            else:
+                is_failing, self._unanswered_since = False, None
+            if is_failing or self._to_settle or self._to_extend:
+                self._wake.set()
+
+    async def _report(self) -> None:
+        settlements, characters = [], 0
+        for job, settlement in self._to_settle:
+            settlements.append((job, settlement))
+            characters += len(settlement.fields)
+            if len(settlements) >= _MOST_ENTRIES or characters >= _MOST_CHARACTERS:
+                break
+        # A job's last progress has to arrive before the job ends.
+        jobs = [*self._to_extend, *(job for job, _ in settlements if job.progress)]
+        jobs = [job for job in jobs if not job.is_finishing]
+        for start in range(0, len(jobs), _MOST_ENTRIES):
+            await self._extend(jobs[start : start + _MOST_ENTRIES])
+        self._to_extend.clear()
+        if settlements:
+            await self._settle(settlements)
+            for _ in settlements:
+                self._to_settle.popleft()
+
+    async def _extend(self, jobs: list[HeldJob]) -> None:
+        asked_at, reports = time.monotonic(), [job.progress for job in jobs]
+        fields = [f',"progress":{report}' if report else "" for report in reports]
+        try:
+            outcomes = await self._call(zip(["extend"] * len(jobs), jobs, fields, strict=True))
+        except DiskFull:
+            if not any(reports):
+                raise
+            outcomes = {}
+        for job, report in zip(jobs, reports, strict=True):
+            if job.progress is report:
+                job.progress = None
+        for job, outcome in zip(jobs, outcomes.get("extend", ()), strict=False):
+            job.note_extension(outcome, asked_at)
+
+    async def _settle(self, settlements: list[tuple[HeldJob, Settlement]]) -> None:
+        outcomes = await self._call((it.verb, job, it.fields) for job, it in settlements)
+        acked = (job for job, settlement in settlements if settlement.verb == "ack")
+        for job, outcome in zip(acked, outcomes.get("ack", ()), strict=False):
+            if outcome == "lease_lost":
+                log.warning("%s succeeded after its lease was lost, and may run again", job)
+
+    async def _call(self, entries: Iterable[tuple[str, HeldJob, str]]) -> dict[str, Any]:
+        """Returns the outcomes by verb, or none if the server refuses the request for good."""
+        lists: dict[str, list[str]] = {}
+        for verb, job, fields in entries:
+            lists.setdefault(verb, []).append(entry(job.queue, job.receipt, fields))
+        members = "".join(f',"{verb}":[{",".join(items)}]' for verb, items in lists.items())
+        request = f'{{"queues":{to_json([job.queue])},"max":0,"late":true{members}}}'.encode()
+        try:
+            call = self._server.call("POST", "/api/receive", request, timeout=_TIMEOUT, retry_for=0)
+            return dict((await run_async(call))["results"])
+        except (Unavailable, DiskFull):
+            raise
+        except Error as error:
+            log.error("the server refuses a report, so its jobs may run again: %s", error)
+            await asyncio.sleep(_RETRY_PAUSE)
+            return {}

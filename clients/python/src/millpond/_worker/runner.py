@@ -1,0 +1,224 @@
+"""A process that runs tasks: async ones on its main thread's loop, and plain ones on threads."""
+
+import asyncio
+import contextlib
+import contextvars
+import ctypes
+import faulthandler
+import fcntl
+import io
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from .. import _attempts
+from .._app import App
+from .._attempts import Handler, Settlement
+from .._errors import Canceled, UnknownTask
+from .._running import RunningJob
+from . import line, set_up_logging
+from .loading import describe, load_app
+
+
+class _Job(RunningJob):
+    """A job, and where it runs."""
+
+    number: int
+    handler: Handler
+    async_task: "asyncio.Task[Any] | None" = None
+    thread_id: int | None = None
+    """The thread that may be interrupted, for as long as it is within this job's task."""
+    thread_lock: threading.Lock
+
+
+class Runner:
+    def __init__(self, app: App, channel: socket.socket) -> None:
+        self._app = app
+        self._channel = channel
+        self._channel_lock = threading.Lock()
+        self._jobs: dict[int, _Job] = {}
+        self._plain_jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        # One entry for each thread that has no job. A list's `append` and `pop` need no lock.
+        self._idle_threads: list[None] = []
+        self._async_tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, orders: Iterable[bytes]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._quit = asyncio.Event()
+        self._tell("ready", describe(self._app))
+        threading.Thread(target=self._obey, args=[orders], name="millpond", daemon=True).start()
+        await self._quit.wait()
+
+    def report_progress(self, job: RunningJob, progress: str) -> None:
+        assert isinstance(job, _Job)
+        self._tell("progress", job.number, progress)
+
+    def note_finishing(self, job: RunningJob) -> None:
+        assert isinstance(job, _Job)
+        self._tell("finishing", job.number)
+
+    def _obey(self, orders: Iterable[bytes]) -> None:
+        try:
+            for order in orders:
+                match json.loads(order):
+                    case ["run", jobs]:
+                        self._start(jobs)
+                    case ["cancel", number, why] if job := self._jobs.get(number):
+                        self._cancel(job, why)
+                    case ["interrupt", number] if job := self._jobs.get(number):
+                        self._interrupt(job)
+                    case ["quit"]:
+                        self._loop.call_soon_threadsafe(self._quit.set)
+                        return
+        except ConnectionError:
+            pass
+        except BaseException:  # noqa: BLE001 - the supervisor replaces a runner that has ended
+            traceback.print_exc()
+        _end_process_group()
+
+    def _start(self, deliveries: list[tuple[int, Mapping[str, Any]]]) -> None:
+        async_jobs = []
+        for number, delivery in deliveries:
+            job = self._jobs[number] = _Job(self._app._server, delivery, self)
+            job.number = number
+            try:
+                job.handler = self._app._handler(job.task)
+            except UnknownTask as error:
+                self._end(job, _attempts.fail(job, error))
+                continue
+            if job.handler.is_async:
+                async_jobs.append(job)
+                continue
+            job.thread_lock = threading.Lock()
+            if self._idle_threads:
+                self._idle_threads.pop()
+            else:
+                threading.Thread(target=self._run_plain_jobs, daemon=True).start()
+            self._plain_jobs.put(job)
+        if async_jobs:
+            self._loop.call_soon_threadsafe(self._start_async, async_jobs)
+
+    def _run_plain_jobs(self) -> None:
+        try:
+            while True:
+                job = self._plain_jobs.get()
+                settlement = self._run_plain(job)
+                self._idle_threads.append(None)
+                self._end(job, settlement)
+        except BaseException:  # noqa: BLE001 - a job that is never reported would be kept for ever
+            traceback.print_exc()
+            _end_process_group()
+
+    def _run_plain(self, job: _Job) -> Settlement:
+        # An interrupt comes at most once, and only while `thread_id` is set. So it is raised within
+        # the outer `try`, and never in the code that reports the job or runs the next.
+        settlement = None
+        try:
+            try:
+                job.thread_id = threading.get_ident()
+                settlement = contextvars.Context().run(_attempts.call, job.handler, job)
+            finally:
+                _leave_thread(job)
+        except BaseException as error:  # noqa: BLE001 - even `sys.exit` fails only its own job
+            job.thread_id = None
+            settlement = settlement or _attempts.fail(job, error)
+        return settlement
+
+    def _start_async(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            # The loop keeps only a weak reference to a task.
+            task = self._loop.create_task(self._run_async(job))
+            self._async_tasks.add(task)
+            task.add_done_callback(self._async_tasks.discard)
+
+    async def _run_async(self, job: _Job) -> None:
+        job.async_task = asyncio.current_task()
+        try:
+            settlement = await _attempts.call_async(job.handler, job)
+        except BaseException as error:  # noqa: BLE001 - even `sys.exit` fails only its own job
+            settlement = _attempts.fail(job, error)
+        self._end(job, settlement)
+
+    def _cancel(self, job: _Job, why: str) -> None:
+        job._cancel(why)
+        if job.handler.is_async:
+            self._loop.call_soon_threadsafe(lambda: job.async_task and job.async_task.cancel(why))
+
+    def _interrupt(self, job: _Job) -> None:
+        if job.handler.is_async:
+            # The task has been canceled already. What is left to show is that the loop still turns.
+            self._loop.call_soon_threadsafe(self._tell, "interrupted", job.number)
+            return
+        with job.thread_lock:
+            # A task that has noticed is cleaning up, which an exception would cut short.
+            if job.thread_id is not None and not job._has_noticed:
+                thread, exception = ctypes.c_ulong(job.thread_id), ctypes.py_object(Canceled)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
+        self._tell("interrupted", job.number)
+
+    def _end(self, job: _Job, settlement: Settlement) -> None:
+        del self._jobs[job.number]
+        self._tell("ended", job.number, *settlement)
+
+    def _tell(self, *message: object) -> None:
+        data = line(*message)
+        # Without its supervisor the process is about to be killed, so there is nobody to tell.
+        with self._channel_lock, contextlib.suppress(ConnectionError):
+            self._channel.sendall(data)
+
+
+def _leave_thread(job: _Job) -> None:
+    with job.thread_lock:
+        job.thread_id = None
+
+
+def _end_process_group() -> NoReturn:
+    os.killpg(0, signal.SIGKILL)
+    raise AssertionError("SIGKILL has ended this process")
+
+
+def _end_with(lifeline: int) -> None:
+    """Has Linux end this process group when the supervisor's end of the pipe `lifeline` closes.
+
+    The kernel then sends SIGIO, which kills even while a task holds the interpreter lock. Other
+    systems ignore that signal, and there the runner ends when it reads the end of its orders.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _leave_signals_to_supervisor() -> None:
+    """Has this process outlast a SIGTERM to all of a service's processes, as systemd sends it.
+
+    A handler that does nothing is not inherited by programs that tasks start, as SIG_IGN would be.
+    """
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def main(channel_fd: int, lifeline: int) -> None:
+    _leave_signals_to_supervisor()
+    _end_with(lifeline)
+    faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    for descriptor in (channel_fd, lifeline):
+        os.set_inheritable(descriptor, False)
+    channel = socket.socket(fileno=channel_fd)
+    orders = channel.makefile("rb")
+    _, target, sys.path[:], log_level = json.loads(orders.readline())
+    app = load_app(target)
+    set_up_logging(log_level)
+    asyncio.run(Runner(app, channel).serve(orders))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
