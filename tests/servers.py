@@ -3,6 +3,8 @@
 The variable BINARY names the millpond binary to run.
 """
 
+from __future__ import annotations
+
 import contextlib
 import http.client
 import json
@@ -11,17 +13,23 @@ import random
 import socket
 import subprocess
 import tempfile
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from email.message import Message
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from typing import Self
 
 ROOT = Path(__file__).parents[1]
 POSTGRES_SCRIPT = ROOT / "scripts/postgres"
 # How many seconds a test waits for a reply or a condition before it fails.
 TIMEOUT = 30
+
+T = TypeVar("T")
 
 _ports_given_out: set[int] = set()
 
@@ -30,13 +38,25 @@ class Refused(Exception):
     """An error reply from the server. The arguments are the error's code and its message."""
 
 
+def eventually(look: Callable[[], T]) -> T:
+    """Returns the first true value that `look` gives, and fails if there is none within TIMEOUT."""
+    give_up_at = time.monotonic() + TIMEOUT
+    while not (found := look()):
+        assert time.monotonic() < give_up_at, "what the test waits for does not happen"
+        time.sleep(0.02)
+    return found
+
+
 def free_port() -> int:
     """Returns a free port on loopback that this process has not chosen before.
 
     The port is below the range that the system assigns, so it stays free while its server is down.
     """
+    # Each of pytest's parallel processes has ports of its own.
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     while True:
-        port = random.SystemRandom().randrange(10_000, 20_000)
+        port = random.SystemRandom().randrange(10_000 + process, 20_000, processes)
         if port not in _ports_given_out:
             _ports_given_out.add(port)
             with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -111,7 +111,9 @@ def main() -> None:
             f"{statistics.median(drained):,.0f}",
             f"{ours / statistics.median(drained):.1f}×" * (not label.startswith("millpond")),
             f"{statistics.median(sends):,.0f}" if sends else "",
-            f"{statistics.median(times):.1f} ({statistics.quantiles(times, n=100)[98]:.1f})" if times else "",
+            f"{statistics.median(times):.1f} ({statistics.quantiles(times, n=100)[98]:.1f})"
+            if times
+            else "",
         ]
         print(f"| {label} | {' | '.join(cells)} |")
 

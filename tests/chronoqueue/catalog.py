@@ -2,7 +2,8 @@
 
 import json
 
-from tests.chronoqueue.harness import Case, eventually, message
+from tests.chronoqueue.harness import Case, message
+from tests.servers import eventually
 
 EVERY_DAY = {"rules": [{"daily": {}, "executionTimes": [{"hour": 9}]}], "timezone": "Asia/Tokyo"}
 ORDER = {"type": "object", "required": ["id"], "properties": {"id": {"type": "integer"}}}

@@ -6,7 +6,6 @@ Both clients take and return messages in protobuf's JSON form.
 import json
 import re
 import tempfile
-import time
 import unittest
 import uuid
 from urllib.parse import quote, urlencode
@@ -123,15 +122,6 @@ def directory():
 def postgres():
     """Starts a private PostgreSQL cluster, and returns the server's flags for it."""
     return ["--postgres", unittest.enterModuleContext(Postgres()).url]
-
-
-def eventually(condition):
-    """Polls `condition` and returns its first true result. ChronoQueue has no call that waits."""
-    deadline = time.monotonic() + TIMEOUT
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen"
-        time.sleep(0.02)
-    return found
 
 
 def message(id, data=None, **metadata):

@@ -2,7 +2,8 @@
 
 import time
 
-from tests.chronoqueue.harness import Case, eventually, seconds
+from tests.chronoqueue.harness import Case, seconds
+from tests.servers import eventually
 
 HOUR = 3600
 

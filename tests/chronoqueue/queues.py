@@ -2,7 +2,8 @@
 
 import json
 
-from tests.chronoqueue.harness import Case, eventually, message
+from tests.chronoqueue.harness import Case, message
+from tests.servers import eventually
 
 LATER = "2100-01-01T00:00:00Z"
 

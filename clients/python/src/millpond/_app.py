@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, TypeVar, o
 from ._attempts import Handler
 from ._batches import Batch, Bundle
 from ._client import AsyncClient, Client
-from ._errors import UnknownTask
 from ._options import TaskOptions
 from ._schedules import Schedule
 from ._task import Task
@@ -104,10 +103,8 @@ class App:
         """Returns a bundle: a new one, or the one of that name. Use it as a `batch` to add members."""
         return Bundle(self._server, name, conn)
 
-    def _handler(self, task: str) -> Handler:
-        if task not in self.tasks:
-            raise UnknownTask
-        return self.tasks[task]
+    def _handler(self, task: str) -> Handler | None:
+        return self.tasks.get(task)
 
     def _queues(self) -> list[str]:
         """Returns the queues that a worker serves, unless it is told otherwise."""

@@ -1,6 +1,7 @@
 """Runs one attempt of a job, and decides how it is settled. Workers and tests share this."""
 
 import logging
+import os
 import traceback
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from ._server import to_json
 
 log = logging.getLogger("millpond.worker")
 
+_PACKAGE = os.path.dirname(__file__) + os.sep
 _MOST_RESULT_BYTES = 1 << 20
 # The server keeps 4 KiB of an error, and picks those better than a plain cut would.
 _MOST_ERROR_CHARACTERS = 1 << 16
@@ -104,7 +106,7 @@ def fail(job: RunningJob, error: BaseException) -> Settlement:
         return _pass_on(job)
     # The frames above the task's own are the same for every job, and tell its author nothing.
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("millpond."):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     is_dead = isinstance(error, Dead)

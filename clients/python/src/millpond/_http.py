@@ -103,8 +103,9 @@ class _LoopStreams:
         try:
             yield
         finally:
-            while idle:
-                idle.pop()[1].transport.abort()
+            for _, writer in idle:
+                writer.transport.abort()
+            idle.clear()
 
 
 def _close_sockets(sockets: dict[int, list[socket.socket]]) -> None:

@@ -44,14 +44,14 @@ class _StandIn(Server):
     def __init__(self, url: str, is_on_postgres: bool) -> None:
         super().__init__(url)
         self.login = Login(url, None, None)
-        self.sent: dict[tuple[str, str], None] = {}
+        self.sent: dict[tuple[str, str], Server] = {}
         self._is_on_postgres = is_on_postgres
 
     def takes_connections(self) -> bool:
         return self._is_on_postgres
 
-    def note_sent(self, queue: str, id: str) -> None:
-        self.sent[queue, id] = None
+    def note_sent(self, queue: str, id: str, meant_for: Server) -> None:
+        self.sent[queue, id] = meant_for
 
 
 class Pond:
@@ -153,7 +153,7 @@ class Pond:
             if not delivery:
                 return
             job = RunningJob(self._server, delivery, self)
-            yield job, _handler(job)
+            yield job, _handler(job, self._server.sent.get((job.queue, job.id)))
         raise RuntimeError(
             f"jobs are left after {limit} attempts, the last of `{job.task}`; see whether a task "
             "snoozes, fails or sends itself for ever, or raise `limit`"
@@ -218,12 +218,12 @@ class Pond:
                 ) from error
 
 
-def _handler(job: RunningJob) -> Handler:
-    """Returns the job's task. If several apps have one of its name, the latest app's is taken."""
-    latest_first = list(App._all)[::-1]
-    for app in sorted(latest_first, key=lambda app: job.task not in app.tasks):
-        with contextlib.suppress(UnknownTask):
-            return app._handler(job.task)
+def _handler(job: RunningJob, sender: Server | None) -> Handler:
+    """Returns the job's task: that of the app that sent it, or else of the latest that has one."""
+    apps = sorted(App._all, key=lambda app: (app._server is sender, job.task in app.tasks))
+    for app in reversed(apps):
+        if handler := app._handler(job.task):
+            return handler
     raise _unknown(job)
 
 

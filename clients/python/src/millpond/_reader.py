@@ -36,7 +36,7 @@ class _Reading:
         self._server = server
         self._group = "topics", topic, "groups", group
         self._lease = seconds("lease", lease)
-        self._poll = {"max": batch, "lease": self._lease, "wait": 0 if until_end else _WAIT}
+        self._poll = {"max": batch, "lease": self._lease}
         self._until_end = until_end
         self._is_entered = False
         self._unread: deque[Event] = deque()
@@ -53,7 +53,13 @@ class _Reading:
                 if not self._unread or time.monotonic() >= self._report_at:
                     yield from self._report()
                 if not self._unread:
-                    yield from self._fill()
+                    yield from self._fill(0 if self._until_end else _WAIT)
+                if not self._unread and self._until_end:
+                    # An event that waits out its backoff, or is another reader's, may still come.
+                    group = yield from self._server.call("GET", path(*self._group))
+                    if group["lag"] == 0:
+                        return None
+                    yield from self._fill(_REPORT_INTERVAL)
             except Unavailable:
                 # A reader that runs for ever rides out an outage of any length.
                 if self._until_end or not self._server.retry_for:
@@ -62,8 +68,6 @@ class _Reading:
             if self._unread:
                 self._current = self._unread.popleft()
                 return self._current
-            if self._until_end:
-                return None
 
     def _fail(self, error: str, dead: bool) -> Steps[None]:
         if self._current is None:
@@ -92,10 +96,9 @@ class _Reading:
             self._handled.append(self._current)
             self._current = None
 
-    def _fill(self) -> Steps[None]:
-        reply = yield from self._server.call(
-            "POST", path(*self._group, "poll"), self._poll, wait=_WAIT
-        )
+    def _fill(self, wait: float) -> Steps[None]:
+        route, request = path(*self._group, "poll"), {**self._poll, "wait": wait}
+        reply = yield from self._server.call("POST", route, request, wait=wait)
         if reply["skipped"]:
             log.warning("%d events of %r were dropped unread", reply["skipped"], self._group[1])
         self._unread += map(read_event, reply["messages"])

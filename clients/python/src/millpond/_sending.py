@@ -19,10 +19,9 @@ def traced(message: Wire) -> Wire:
 
 def send(server: Server, messages: list[Wire], conn: object) -> Steps[list[Sent]]:
     """Stores all of the messages, each in its `queue`, or none of them."""
-    server = server.actual
     if not messages:
         return []
-    if conn is not None and server.takes_connections():
+    if conn is not None and server.actual.takes_connections():
         answers = yield from _transactions.execute(server, conn, _transactions.SEND, messages)
     else:
         # With this key the server stores the messages once, however often it gets the request.
@@ -36,7 +35,7 @@ def send(server: Server, messages: list[Wire], conn: object) -> Steps[list[Sent]
         for message, it in zip(messages, answers, strict=True)
     ]
     for one in sent:
-        server.note_sent(one.queue, one.id)
+        server.actual.note_sent(one.queue, one.id, server)
     return sent
 
 

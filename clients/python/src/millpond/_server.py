@@ -93,8 +93,8 @@ class Server:
         """Returns whether what is given a `conn` goes through that. Only a stand-in says no."""
         return True
 
-    def note_sent(self, queue: str, id: str) -> None:
-        """Lets a stand-in keep the order in which jobs were sent."""
+    def note_sent(self, queue: str, id: str, meant_for: "Server") -> None:
+        """Lets a stand-in know which jobs were sent, in which order, and by which app."""
 
     def close(self) -> None:
         if "endpoint" in vars(self):
@@ -138,7 +138,8 @@ class Server:
                 if code is None:
                     return reply
                 if (kind := BY_CODE.get(code, Error)) is not Unavailable:
-                    raise kind(reply)
+                    hint = ". Set MILLPOND_TOKEN, or pass `token`" * (code == "unauthorized")
+                    raise kind(reply + hint)
                 may_be_done |= code not in _NOT_DONE
                 cause = reply
 

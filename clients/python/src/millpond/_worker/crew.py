@@ -8,8 +8,7 @@ killed at once if the job is exclusive, or if not even the interrupt got through
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
 from typing import Any, Protocol
 
 from .._attempts import RELEASE, Settlement, nack
@@ -28,7 +27,7 @@ _SPARE_TIME = 60
 class Listener(Protocol):
     def on_ready(self, description: Description) -> None: ...
 
-    def on_ended(self, job: HeldJob, settlement: Settlement, now: float) -> None: ...
+    def on_ended(self, job: HeldJob, settlement: Settlement) -> None: ...
 
     def on_change(self) -> None:
         """Slots may have come free."""
@@ -49,69 +48,80 @@ class Crew:
     def has_ended(self) -> bool:
         return not self._processes
 
-    def running(self) -> Iterator[HeldJob]:
-        return (job for process in self._processes for job in process.jobs.values())
+    @property
+    def running(self) -> int:
+        return sum(len(process.running) for process in self._processes)
 
-    def free_slots(self) -> int:
-        """Returns how many more jobs could start now."""
-        concurrency = self._options.concurrency
-        in_processes, in_all = 0, concurrency * self._options.processes
-        for process in self._processes:
-            if not process.is_retired:
-                in_all -= len(process.jobs)
-                if process.is_ready and not process.is_spare:
-                    in_processes += self._room_in(process)
-            else:
-                in_all -= sum(not job.stop for job in process.jobs.values())
-        return min(in_processes, in_all)
+    @property
+    def is_busy(self) -> bool:
+        """Whether jobs are waiting for slots."""
+        return any(process.line for process in self._processes)
+
+    def ahead(self, now: float) -> int:
+        return sum(process.ahead(now) for process in self._open(is_spare=False))
+
+    def room(self, now: float) -> int:
+        """Returns how many more jobs could start soon."""
+        room = sum(it.room(now) for it in self._open(is_spare=False) if it.is_ready)
+        # A process that is on its way out shares the slots with the one that replaces it.
+        ordinary = [it for it in self._processes if not it.is_spare]
+        if any(it.is_retired and it.load for it in ordinary):
+            busy = sum(it.load - sum(map(_is_stuck, it.running.values())) for it in ordinary)
+            return max(0, min(room, self._options.concurrency * self._options.processes - busy))
+        return room
 
     def start(self, jobs: deque[HeldJob], now: float) -> None:
-        """Takes and starts the first of `jobs`, as far as there are slots, the emptiest first."""
-        processes = [it for it in self._open(is_spare=False) if it.is_ready]
-        started: dict[Process, list[object]] = {}
-        for _ in range(min(len(jobs), self.free_slots())):
-            if not jobs[0].can_start(now):
-                break
-            process = max(processes, key=self._room_in) if processes[1:] else processes[0]
-            started.setdefault(process, []).append(self._assign(jobs.popleft(), process, now))
-        for process, orders in started.items():
-            process.tell("run", orders)
+        """Takes the first of `jobs`, as far as there is room, and shares them out evenly."""
+        count = min(len(jobs), self.room(now))
+        count = next((at for at, job in zip(range(count), jobs) if not job.can_start(now)), count)
+        rooms = {it: it.room(now) for it in self._open(is_spare=False) if it.is_ready}
+        shares: dict[Process, list[HeldJob]] = defaultdict(list)
+        for _ in range(count):
+            process = max(rooms, key=rooms.__getitem__)
+            rooms[process] -= 1
+            shares[process].append(jobs.popleft())
+        for process, share in shares.items():
+            process.give(share, now)
 
     def start_alone(self, job: HeldJob, now: float) -> bool:
         """Starts a suspect in a process with no other job, and returns whether it could."""
         spares = self._open(is_spare=True)
-        idle = next((it for it in spares if not it.jobs), None)
+        idle = next((it for it in spares if not it.load), None)
         if not idle and len(spares) < self._options.processes and now >= self._restart_at:
             self._add_process(is_spare=True)
-        if not (idle and idle.is_ready and self.free_slots() > 0 and job.can_start(now)):
+        if not (idle and idle.is_ready and job.can_start(now)):
             return False
-        idle.tell("run", [self._assign(job, idle, now)])
+        idle.give([job], now)
         return True
 
     def close(self) -> None:
-        """Lets each process end once its jobs have."""
+        """Lets each process end once its running jobs have."""
         self._is_closing = True
         for process in self._processes:
             process.is_retired = True
+            if process.line:
+                process.tell("hold")
 
     def stop_all(self, why: str, now: float) -> None:
         for process in self._processes:
-            for job in process.jobs.values():
+            for job in process.running.values():
                 if not job.stop:
                     job.begin_stop(why, now, is_shutdown=True)
                     process.tell("cancel", job.number, why)
 
     def tend(self, now: float) -> None:
         """Acts on the deadlines that have passed, and ends and starts processes."""
-        for process in self._processes:
-            for job in process.jobs.values():
+        for process in list(self._processes):
+            for job in process.take_back(now):
+                self._listener.on_ended(job, RELEASE)
+            for job in process.running.values():
                 self._stop_if_due(process, job, now)
-            is_idle = process.is_ready and not process.jobs
-            if process.is_spare and is_idle and now > process.idle_since + _SPARE_TIME:
+            is_idle = process.is_ready and not process.load
+            if process.is_spare and is_idle and now > process.last_heard_at + _SPARE_TIME:
                 process.is_retired = True
-            if process.is_retired and not process.jobs:
+            if process.is_retired and not process.load:
                 process.quit()
-            elif process.is_retired and all(_is_stuck(job) for job in process.jobs.values()):
+            elif process.is_retired and all(map(_is_stuck, process.running.values())):
                 process.kill()
         if not self._is_closing and now >= self._restart_at:
             for _ in range(self._options.processes - len(self._open(is_spare=False))):
@@ -119,19 +129,6 @@ class Crew:
 
     def _open(self, is_spare: bool) -> list[Process]:
         return [it for it in self._processes if not it.is_retired and it.is_spare == is_spare]
-
-    def _room_in(self, process: Process) -> int:
-        room = self._options.concurrency - len(process.jobs)
-        most = self._options.max_jobs_per_process
-        return room if most is None else min(room, most - process.jobs_started)
-
-    def _assign(self, job: HeldJob, process: Process, now: float) -> object:
-        job.started_at = now
-        process.jobs[job.number] = job
-        process.jobs_started += 1
-        if process.jobs_started == self._options.max_jobs_per_process:
-            process.is_retired = True
-        return job.number, job.delivery
 
     def _stop_if_due(self, process: Process, job: HeldJob, now: float) -> None:
         if job.stop is None:
@@ -149,12 +146,12 @@ class Crew:
                 process.kill()
 
     def _add_process(self, is_spare: bool) -> None:
-        process = Process(self._on_messages, is_spare)
+        process = Process(self._options, is_spare, self._on_messages)
         self._processes[process] = asyncio.create_task(self._watch(process))
 
     async def _watch(self, process: Process) -> None:
         try:
-            ending = describe_exit(await process.run(self._options.target, self._options.log_level))
+            ending = describe_exit(await process.run())
         except OSError as error:
             ending = f"could not be started: {error}"
         del self._processes[process]
@@ -166,42 +163,46 @@ class Crew:
                 log.error("%s. Trying again", error_text)
             else:
                 self._listener.on_failure(RuntimeError(error_text))
-        for job in process.jobs.values():
+        for job in process.running.values():
             if job.stop:
                 settlement = nack(f"the task was killed, since {job.stop.why}")
             elif process.was_killed:
                 log.warning("%s was killed with its process, and will run again", job)
                 settlement = RELEASE
             else:
-                others = f", and {len(process.jobs) - 1} more" * (len(process.jobs) > 1)
+                others = f", and {len(process.running) - 1} more" * (len(process.running) > 1)
                 log.error("%s %s while it ran %s%s", CRASH, ending, job, others)
                 settlement = nack(f"{CRASH} {ending} while it ran this job{others}")
-            self._end(job, settlement, now)
+            self._end(job, settlement)
+        for job in process.line:
+            self._end(job, RELEASE)
         self.tend(now)
         self._listener.on_change()
 
     def _on_messages(self, process: Process, messages: list[Any]) -> None:
-        now = process.idle_since = time.monotonic()
+        now = process.last_heard_at = time.monotonic()
         for message in messages:
             match message:
                 case ["ended", number, verb, fields]:
-                    self._end(process.jobs.pop(number), Settlement(verb, fields), now)
+                    settlement = Settlement(verb, fields)
+                    if job := process.note_end(number, settlement != RELEASE, now):
+                        self._end(job, settlement)
                 case ["ready", description]:
                     process.is_ready = self._has_loaded = True
                     self._listener.on_ready(description)
                 # A thread that a task has left behind can still speak of a job that has ended.
-                case ["progress", number, progress] if job := process.jobs.get(number):
+                case ["progress", number, progress] if job := process.running.get(number):
                     job.progress = progress
-                case ["finishing", number] if job := process.jobs.get(number):
+                case ["finishing", number] if job := process.running.get(number):
                     job.is_finishing = True
-                case ["interrupted", number] if (job := process.jobs.get(number)) and job.stop:
+                case ["interrupted", number] if (job := process.running.get(number)) and job.stop:
                     job.stop.was_interrupted = True
         self._listener.on_change()
 
-    def _end(self, job: HeldJob, settlement: Settlement, now: float) -> None:
+    def _end(self, job: HeldJob, settlement: Settlement) -> None:
         if job.stop and job.stop.is_shutdown and settlement.verb == "nack":
             settlement = RELEASE
-        self._listener.on_ended(job, settlement, now)
+        self._listener.on_ended(job, settlement)
 
 
 def _is_stuck(job: HeldJob) -> bool:

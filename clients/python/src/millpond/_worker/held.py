@@ -66,7 +66,7 @@ class HeldJob:
         self.extend_at = self._renewed_at + self.interval
         self._timeout = parse_duration(delivery.get("timeout") or "none") or float("inf")
         self._times_out_at = now + self._timeout
-        self.give_back_at = now + min(_LONGEST_WAIT, self._timeout / 10)
+        self.start_by = now + min(_LONGEST_WAIT, self._timeout / 10, self._lease / 6)
 
         self.started_at = 0.0
         self.progress: str | None = None

@@ -1,6 +1,6 @@
-"""How many jobs a worker takes beyond its free slots, so that quick jobs share round trips."""
+"""How many jobs a runner gets beyond its slots, so that quick jobs share round trips."""
 
-# The worker takes as many jobs ahead as it has just done in this many seconds.
+# A runner gets as many jobs ahead as it has just done in this many seconds.
 _WINDOW = 0.05
 _MOST_AHEAD = 1000
 

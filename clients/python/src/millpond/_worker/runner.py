@@ -14,13 +14,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from .. import _attempts
 from .._app import App
-from .._attempts import Handler, Settlement
+from .._attempts import RELEASE, Handler, Settlement
 from .._errors import Canceled, UnknownTask
 from .._running import RunningJob
 from . import line, set_up_logging
@@ -31,6 +33,7 @@ class _Job(RunningJob):
     """A job, and where it runs."""
 
     number: int
+    start_by: float | None
     handler: Handler
     async_task: "asyncio.Task[Any] | None" = None
     thread_id: int | None = None
@@ -38,15 +41,33 @@ class _Job(RunningJob):
     thread_lock: threading.Lock
 
 
+class _NoTask:
+    """The handler of a job whose task the app does not have."""
+
+    is_async = False
+
+    def _call(self, job: RunningJob) -> NoReturn:
+        raise UnknownTask
+
+    def _dump_result(self, result: object) -> NoReturn:
+        raise UnknownTask
+
+
 class Runner:
-    def __init__(self, app: App, channel: socket.socket) -> None:
+    def __init__(self, app: App, channel: socket.socket, concurrency: int) -> None:
         self._app = app
         self._channel = channel
         self._channel_lock = threading.Lock()
         self._jobs: dict[int, _Job] = {}
-        self._plain_jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        # One entry for each thread that has no job. A list's `append` and `pop` need no lock.
-        self._idle_threads: list[None] = []
+        self._is_holding = False
+
+        self._slots_lock = threading.Lock()
+        """Guards the three fields below."""
+        self._line: deque[_Job] = deque()
+        self._free_slots = concurrency
+        self._idle_threads = 0
+
+        self._for_idle_threads: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._async_tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, orders: Iterable[bytes]) -> None:
@@ -69,7 +90,9 @@ class Runner:
             for order in orders:
                 match json.loads(order):
                     case ["run", jobs]:
-                        self._start(jobs)
+                        self._add(jobs)
+                    case ["hold"]:
+                        self._is_holding = True
                     case ["cancel", number, why] if job := self._jobs.get(number):
                         self._cancel(job, why)
                     case ["interrupt", number] if job := self._jobs.get(number):
@@ -83,35 +106,57 @@ class Runner:
             traceback.print_exc()
         _end_process_group()
 
-    def _start(self, deliveries: list[tuple[int, Mapping[str, Any]]]) -> None:
-        async_jobs = []
-        for number, delivery in deliveries:
+    def _add(self, orders: list[tuple[int, float | None, Mapping[str, Any]]]) -> None:
+        jobs = []
+        for number, start_by, delivery in orders:
             job = self._jobs[number] = _Job(self._app._server, delivery, self)
-            job.number = number
-            try:
-                job.handler = self._app._handler(job.task)
-            except UnknownTask as error:
-                self._end(job, _attempts.fail(job, error))
-                continue
-            if job.handler.is_async:
-                async_jobs.append(job)
-                continue
-            job.thread_lock = threading.Lock()
-            if self._idle_threads:
-                self._idle_threads.pop()
-            else:
-                threading.Thread(target=self._run_plain_jobs, daemon=True).start()
-            self._plain_jobs.put(job)
-        if async_jobs:
-            self._loop.call_soon_threadsafe(self._start_async, async_jobs)
+            job.number, job.start_by, job.thread_lock = number, start_by, threading.Lock()
+            job.handler = self._app._handler(job.task) or _NoTask()
+            jobs.append(job)
+        with self._slots_lock:
+            self._line += jobs
+            count = min(self._free_slots, len(self._line))
+            self._free_slots -= count
+            jobs = [self._line.popleft() for _ in range(count)]
+        for job in jobs:
+            self._start(job)
+
+    def _end(self, job: _Job, settlement: Settlement) -> _Job | None:
+        """Reports a job's end, and returns the job that gets its slot."""
+        del self._jobs[job.number]
+        self._tell("ended", job.number, *settlement)
+        with self._slots_lock:
+            if self._line:
+                return self._line.popleft()
+            self._free_slots += 1
+            return None
+
+    def _is_too_late(self, job: _Job) -> bool:
+        return job.start_by is not None and (self._is_holding or time.monotonic() >= job.start_by)
+
+    def _start(self, job: _Job) -> None:
+        if job.handler.is_async:
+            self._loop.call_soon_threadsafe(self._start_async, job)
+            return
+        with self._slots_lock:
+            needs_thread = self._idle_threads == 0
+            self._idle_threads -= not needs_thread
+        self._for_idle_threads.put(job)
+        if needs_thread:
+            threading.Thread(target=self._run_plain_jobs, daemon=True).start()
 
     def _run_plain_jobs(self) -> None:
         try:
             while True:
-                job = self._plain_jobs.get()
-                settlement = self._run_plain(job)
-                self._idle_threads.append(None)
-                self._end(job, settlement)
+                job: _Job | None = self._for_idle_threads.get()
+                while job and not job.handler.is_async:
+                    job = self._end(
+                        job, RELEASE if self._is_too_late(job) else self._run_plain(job)
+                    )
+                with self._slots_lock:
+                    self._idle_threads += 1
+                if job:
+                    self._start(job)
         except BaseException:  # noqa: BLE001 - a job that is never reported would be kept for ever
             traceback.print_exc()
             _end_process_group()
@@ -131,20 +176,24 @@ class Runner:
             settlement = settlement or _attempts.fail(job, error)
         return settlement
 
-    def _start_async(self, jobs: list[_Job]) -> None:
-        for job in jobs:
-            # The loop keeps only a weak reference to a task.
-            task = self._loop.create_task(self._run_async(job))
-            self._async_tasks.add(task)
-            task.add_done_callback(self._async_tasks.discard)
+    def _start_async(self, job: _Job) -> None:
+        # The loop keeps only a weak reference to a task.
+        task = self._loop.create_task(self._run_async(job))
+        self._async_tasks.add(task)
+        task.add_done_callback(self._async_tasks.discard)
 
     async def _run_async(self, job: _Job) -> None:
         job.async_task = asyncio.current_task()
         try:
-            settlement = await _attempts.call_async(job.handler, job)
+            is_too_late = self._is_too_late(job)
+            settlement = RELEASE if is_too_late else await _attempts.call_async(job.handler, job)
         except BaseException as error:  # noqa: BLE001 - even `sys.exit` fails only its own job
             settlement = _attempts.fail(job, error)
-        self._end(job, settlement)
+        job.async_task = None
+        if following := self._end(job, settlement):
+            # A task would inherit this job's context.
+            start = self._start_async if following.handler.is_async else self._start
+            contextvars.Context().run(start, following)
 
     def _cancel(self, job: _Job, why: str) -> None:
         job._cancel(why)
@@ -162,10 +211,6 @@ class Runner:
                 thread, exception = ctypes.c_ulong(job.thread_id), ctypes.py_object(Canceled)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
         self._tell("interrupted", job.number)
-
-    def _end(self, job: _Job, settlement: Settlement) -> None:
-        del self._jobs[job.number]
-        self._tell("ended", job.number, *settlement)
 
     def _tell(self, *message: object) -> None:
         data = line(*message)
@@ -214,10 +259,10 @@ def main(channel_fd: int, lifeline: int) -> None:
         os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=channel_fd)
     orders = channel.makefile("rb")
-    _, target, sys.path[:], log_level = json.loads(orders.readline())
+    _, target, sys.path[:], log_level, concurrency = json.loads(orders.readline())
     app = load_app(target)
     set_up_logging(log_level)
-    asyncio.run(Runner(app, channel).serve(orders))
+    asyncio.run(Runner(app, channel, concurrency).serve(orders))
 
 
 if __name__ == "__main__":

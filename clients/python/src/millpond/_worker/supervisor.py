@@ -19,7 +19,6 @@ from .crew import Crew
 from .held import HeldJob
 from .loading import Description
 from .options import WorkOptions
-from .pace import Pace
 from .reporter import Reporter
 
 log = logging.getLogger("millpond.worker")
@@ -50,7 +49,6 @@ class Supervisor:
     def __init__(self, options: WorkOptions) -> None:
         self._options = options
         self._crew = Crew(options, self)
-        self._pace = Pace()
         self._numbers = itertools.count()
         # The jobs that are leased, and have not started. Suspects wait for a process of their own.
         self._waiting: deque[HeldJob] = deque()
@@ -84,19 +82,18 @@ class Supervisor:
             return
         url, token, ca_cert = description["login"]
         self._server = Server(url, token, ca_cert, retry_for=0)
-        self._reporter = Reporter(self._server, is_busy=lambda: bool(self._waiting))
+        self._reporter = Reporter(self._server, is_busy=lambda: self._crew.is_busy)
         self._reporting = self._in_background(self._reporter.run())
         self._receiving = self._in_background(self._serve(description))
 
-    def on_ended(self, job: HeldJob, settlement: Settlement, now: float) -> None:
-        self._pace.note_end(job.started_at, now, job.is_last_attempt)
+    def on_ended(self, job: HeldJob, settlement: Settlement) -> None:
         self._reporter.settle(job, settlement)
 
     def on_change(self) -> None:
         now = time.monotonic()
         # The process may have been frozen, so nothing starts before the deadlines are looked at.
         for jobs, settlement in (self._waiting, RELEASE), (self._suspects, release(_SUSPECT_DELAY)):
-            while jobs and (self._is_draining or now >= jobs[0].give_back_at):
+            while jobs and (self._is_draining or now >= jobs[0].start_by):
                 self._reporter.settle(jobs.popleft(), RELEASE if self._is_draining else settlement)
         while self._suspects and self._crew.start_alone(self._suspects[0], now):
             self._suspects.popleft()
@@ -116,7 +113,7 @@ class Supervisor:
             self._status = 1
             self._stop_jobs_at = 0
             return
-        running = sum(1 for _ in self._crew.running())
+        running = self._crew.running
         waits = f" once {running} running jobs have ended. Signal again to stop and release them"
         log.info("stopping%s", waits if running else "")
         self._drain()
@@ -151,8 +148,7 @@ class Supervisor:
         # While reports do not get through, a receive could lease this worker's own jobs again.
         if self._reporter.is_behind(now):
             return 0
-        free, ahead = self._crew.free_slots(), self._pace.ahead(now)
-        room = free + ahead - len(self._waiting)
+        room, ahead = self._crew.room(now) - len(self._waiting), self._crew.ahead(now)
         # Asking only when half of what was taken ahead has gone keeps the batches large.
         return min(room, _MOST_RECEIVED) if room >= ahead / 2 else 0
 

@@ -1,0 +1,169 @@
+"""Arguments and results, by their annotations."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, NewType, TypedDict
+from uuid import UUID, uuid4
+
+import pydantic
+import pytest
+
+import millpond
+
+
+class Color(enum.Enum):
+    RED = "red"
+
+
+@dataclass
+class Line:
+    sku: str
+    price: Decimal
+    parts: "list[Line]" = field(default_factory=list)
+
+
+@dataclass
+class GiftLine(Line):
+    card: str = ""
+
+
+@dataclass
+class Cat:
+    name: str
+
+
+@dataclass
+class Dog:
+    name: str
+
+
+class Point(NamedTuple):
+    x: int
+    y: float
+
+
+class Address(TypedDict, total=False):
+    since: date
+
+
+class Order(pydantic.BaseModel, strict=True):
+    id: UUID
+    placed_at: datetime = pydantic.Field(alias="placedAt")
+    note: str = ""
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+NOW = datetime(2030, 1, 2, 3, 4, 5, 120_000, timezone.utc)
+UserId = NewType("UserId", int)
+
+
+def identity(annotation):
+    """Returns a task that takes and returns this type, and the values that it has been given."""
+    seen = []
+
+    def same(value):
+        seen.append(value)
+        return value
+
+    same.__annotations__ = {"value": annotation, "return": annotation}
+    app = millpond.App()
+    task = app.task(same)
+    task.app = app
+    return task, seen
+
+
+def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
+    for annotation, value in [
+        (int, 2**70),
+        (float, 0.1),
+        (bool, False),
+        (str, "nul \0 and 🦆"),
+        (bytes, b"\xff\x00"),
+        (Any, {"a": [1, None]}),
+        (Color, Color.RED),
+        (Literal["a", Color.RED], Color.RED),
+        (datetime, NOW),
+        (date, NOW.date()),
+        (time, time(3, 4)),
+        (timedelta, timedelta(days=1, microseconds=5)),
+        (Decimal, Decimal("0.10")),
+        (Path, Path("/a/b")),
+        (UserId, 7),
+        (Annotated[UUID, "id"], uuid4()),
+        (int | None, None),
+        (int | str, "1"),
+        (Line | Order | None, Order(id=uuid4(), placedAt=NOW)),
+        (list[Line], [Line("a", Decimal(1), [Line("b", Decimal(2))])]),
+        (Sequence[date], [NOW.date()]),
+        (set[int], {1, 2}),
+        (tuple[int, str], (1, "a")),
+        (tuple[Color, ...], (Color.RED,)),
+        (dict[int, Point], {1: Point(1, 2.5)}),
+        (Mapping[UUID, bool], {uuid4(): True}),
+        (Address, {"since": NOW.date()}),
+    ]:
+        task, seen = identity(annotation)
+        job = task.send(value)
+        pond.run()
+        for arrived in seen[0], job.result(0):
+            assert (arrived, type(arrived)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    "annotation, value, error",
+    [
+        (int, "42", "`value`: '42' is not int"),
+        (int, True, "True is not int"),
+        (float, float("inf"), "cannot be JSON"),
+        (date, NOW, "does not fit"),
+        (list[str], "abc", "is not a list"),
+        (Literal["a"], "b", "is not one of"),
+        (Line, Line("a", 1.5), "`value`: `price`: 1.5 is not Decimal"),
+        (Line, GiftLine("a", Decimal(1)), "is GiftLine, not Line"),
+        (Cat | Dog, Dog("rex"), "would be read back as Cat"),
+        (str | UUID, uuid4(), "would be read back as str"),
+        (Login, Login(password="secret"), "would not be read back"),
+        (dict, {1: "a"}, "annotate the keys' type"),
+        (Any, NOW, "Annotate each parameter"),
+        (dict[str, Any], {"at": NOW}, "Annotate each parameter"),
+        (millpond.App, None, "App cannot be JSON; use its id"),
+        ("Unknown", 1, "not known at run time"),
+    ],
+)
+def test_a_value_that_would_not_arrive_as_it_is_is_refused_at_the_send(annotation, value, error):
+    with pytest.raises(TypeError, match=error):
+        identity(annotation)[0].send(value)
+
+
+def test_the_body_names_each_argument(pond):
+    app = millpond.App()
+
+    @app.task
+    def ship(order: int, express: bool = False, *, to: str = None, **extra: date):  # noqa: RUF013
+        return order, express, to, extra
+
+    job = ship.send(42, to=None, by=NOW.date())
+    assert job.status().json() == {"order": 42, "to": None, "by": "2030-01-02"}
+    pond.run()
+    assert job.result(0) == [42, False, None, {"by": "2030-01-02"}]
+    for args, kwargs, error in [
+        ((), {}, "`order` is missing"),
+        ((1, True, "x"), {}, "too many"),
+        ((1,), {"order": 2}, "given twice"),
+    ]:
+        with pytest.raises(TypeError, match=error):
+            ship.send(*args, **kwargs)
+
+
+def test_a_time_is_read_as_javascript_writes_it(pond):
+    task, seen = identity(datetime)
+    pond.client.send("default", {"value": "2030-01-02T03:04:05.12Z"}, headers={"task": task.name})
+    pond.run()
+    assert seen == [NOW]
