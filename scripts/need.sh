@@ -24,5 +24,13 @@ need_python() {
     python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv
     [[ -x $python/pip ]] || python3 -m venv target/python
     $python/pip install --quiet --disable-pip-version-check 'psycopg[binary]' 'stomp.py==9.*' \
-        grpcio-health-checking grpcio-reflection 'ruff==0.17.*' 'mypy==2.*'
+        grpcio-health-checking grpcio-reflection 'ruff==0.17.*' 'mypy==2.*' uv
+}
+
+# The oldest Python that the package supports, and one that Django 6 does.
+python_versions=(3.10 3.13)
+
+# Runs uv, which finds those versions or else downloads them. With pyenv, the variable puts them on the path.
+uv() {
+    PYENV_VERSION=$(IFS=: && echo "${python_versions[*]}") target/python/bin/uv "$@"
 }

@@ -11,17 +11,15 @@ app_with_results = celery.Celery("bench", broker=URL, backend=URL, set_as_curren
 _redis = redis.Redis.from_url(URL)
 
 
-def _empty(text: str) -> None:
+@app.task(name="empty")
+def empty(text: str) -> None:
     pass
 
 
-def _length(text: str) -> int:
+@app_with_results.task(name="length")
+def length(text: str) -> int:
     return len(text)
 
 
-empty = app.task(_empty, name="empty")
-length = app_with_results.task(_length, name="length")
-
-
 def unfinished() -> int:
-    return sum(_redis.pipeline().llen("celery").hlen("unacked").execute())
+    return _redis.llen("celery") + _redis.hlen("unacked")

@@ -5,15 +5,13 @@ import os
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
 
-broker = RedisBroker(url=os.environ["REDIS_URL"])
+broker = RedisBroker(url=os.environ["REDIS_URL"])  # type: ignore[no-untyped-call]
 dramatiq.set_broker(broker)
 
 
-def _empty(text: str) -> None:
+@dramatiq.actor
+def empty(text: str) -> None:
     pass
-
-
-empty = dramatiq.actor(_empty)
 
 
 def unfinished() -> int:

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -63,6 +64,7 @@ class Pond:
 
     def __init__(self, postgres: str | None = None) -> None:
         self._postgres = postgres
+        self._has_finished_in_sql = False
         self._errors: dict[tuple[str, str], BaseException] = {}
 
     def __enter__(self) -> Self:
@@ -141,15 +143,17 @@ class Pond:
         self._report("extend", job, f',"lease":"{_LEASE}","progress":{progress}')
 
     def note_finishing(self, job: RunningJob) -> None:
-        """A test extends no lease, so there is nothing to hold back."""
+        self._has_finished_in_sql |= self._postgres is not None and job.bundle is not None
 
     def _jobs(self, limit: int) -> Iterator[tuple[RunningJob, Handler]]:
         """Leases one job after another, for as long as any is ready or can be made ready."""
         for _ in range(limit + 1):
             queues = self._queues()
             delivery = self._receive(queues)
-            while not delivery and self._hasten(queues):
+            while not delivery and (self._await_followers(queues) or self._hasten(queues)):
                 delivery = self._receive(queues)
+            # A job can have fallen due by itself between the last receive and the look at the times.
+            delivery = delivery or self._receive(queues)
             if not delivery:
                 return
             job = RunningJob(self._server, delivery, self)
@@ -178,20 +182,38 @@ class Pond:
                 return dict(delivery)
         return None
 
+    def _await_followers(self, queues: list[str]) -> bool:
+        """Waits for the server to notice members that were finished in SQL. Returns if there were any."""
+        if not self._has_finished_in_sql:
+            return False
+        self._has_finished_in_sql = False
+        # The server looks each second. A follower that a dead member holds never moves.
+        give_up_at = time.monotonic() + 5
+        while time.monotonic() < give_up_at and any(map(self._has_free_follower, queues)):
+            time.sleep(0.02)
+        return True
+
+    def _has_free_follower(self, queue: str) -> bool:
+        scheduled = self.client.messages(queue, state="scheduled", limit=None)
+        awaited = {tuple(it.raw["after"]) for it in scheduled if not it.deliver_at}
+        return any(not any(map(self._is_unfinished, bundles)) for bundles in awaited)
+
+    def _is_unfinished(self, bundle: str) -> bool:
+        counts = self.client.bundle_counts(bundle)
+        return counts["waiting"] + counts["leased"] > 0
+
     def _hasten(self, queues: list[str]) -> bool:
         """Makes the job that is due next ready now, and returns whether there was one."""
-        scheduled = [
-            message
-            for queue in queues
-            for message in self.client.messages(queue, state="scheduled", limit=None)
-            if message.deliver_at
-        ]
-        for message in sorted(scheduled, key=lambda message: message.deliver_at or 0):
+        # A queue lists its scheduled jobs by their times, and then its followers, which have none.
+        firsts = (
+            it for queue in queues for it in self.client.messages(queue, state="scheduled", limit=1)
+        )
+        due = [(it.deliver_at, it.queue, it.id) for it in firsts if it.deliver_at]
+        if due:
             # The job may have fallen due by itself meanwhile.
             with contextlib.suppress(InUse):
-                self.client.retry(message.queue, message.id)
-            return True
-        return False
+                self.client.retry(*min(due)[1:])
+        return bool(due)
 
     def _fail(self, job: RunningJob, error: Exception) -> Settlement:
         if isinstance(error, UnknownTask):
