@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 import millpond
-import millpond.testing
 
 app = millpond.App("http://production.invalid")
 order_of_runs = []
@@ -91,7 +90,7 @@ def test_an_async_test_runs_jobs_in_its_own_loop(pond):
 
 def test_a_developers_variables_do_not_reach_the_server(monkeypatch, tmp_path):
     monkeypatch.setenv("MILLPOND_DATA", str(tmp_path / "real"))
-    with millpond.testing.Pond() as pond:
+    with millpond.Pond() as pond:
         remind.send("x")
         assert len(pond.sent()) == 1
     assert not (tmp_path / "real").exists()

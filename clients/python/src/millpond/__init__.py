@@ -37,6 +37,7 @@ from ._errors import (
 )
 from ._job import Job
 from ._options import JobOptions, NewMessage, TaskOptions
+from ._pond import Pond, SentJob
 from ._reader import AsyncReader, Reader
 from ._replies import Attempt, Event, Member, Message, Sent
 from ._running import RunningJob, current_job
@@ -70,6 +71,7 @@ __all__ = [
     "Message",
     "NewMessage",
     "NotFound",
+    "Pond",
     "QueueFull",
     "Reader",
     "ResultTimeout",
@@ -78,6 +80,7 @@ __all__ = [
     "Schedule",
     "SchemaMismatch",
     "Sent",
+    "SentJob",
     "Snooze",
     "Task",
     "TaskOptions",

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from ._pond import Pond, SentJob
-
-__all__ = ["Pond", "SentJob", "millpond_postgres", "pond"]
+from ._pond import Pond
 
 
 @pytest.fixture
