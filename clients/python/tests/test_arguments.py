@@ -2,11 +2,11 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NewType, TypedDict
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 from uuid import UUID, uuid4
 
 import pydantic
@@ -60,6 +60,38 @@ class Login(pydantic.BaseModel):
     password: pydantic.SecretStr
 
 
+class Patch(pydantic.BaseModel):
+    kind: Literal["patch"] = "patch"
+    email: str | None = None
+    name: str | None = None
+    token: UUID = pydantic.Field(default_factory=uuid4)
+    more: "dict[str, list[Patch]]" = {}
+
+
+class Hidden(pydantic.BaseModel):
+    cost: int = pydantic.Field(0, exclude=True)
+
+
+@dataclass
+class Counted:
+    count: int = field(default=0, init=False)
+
+
+@dataclass
+class Seeded:
+    seed: InitVar[int]
+
+
+T = TypeVar("T")
+
+
+@dataclass
+class Page(Generic[T]):
+    items: list[T]
+
+
+COUNTED = Counted()
+COUNTED.count = 3
 NOW = datetime(2030, 1, 2, 3, 4, 5, 120_000, timezone.utc)
 UserId = NewType("UserId", int)
 
@@ -94,6 +126,8 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
         (time, time(3, 4)),
         (timedelta, timedelta(days=1, microseconds=5)),
         (Decimal, Decimal("0.10")),
+        (Counted, COUNTED),
+        (list[Cat] | list[Line], [Line("a", Decimal(1))]),
         (Path, Path("/a/b")),
         (UserId, 7),
         (Annotated[UUID, "id"], uuid4()),
@@ -128,9 +162,15 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
         (Line, Line("a", 1.5), "`value`: `price`: 1.5 is not Decimal"),
         (Line, GiftLine("a", Decimal(1)), "is GiftLine, not Line"),
         (Cat | Dog, Dog("rex"), "would be read back as Cat"),
-        (str | UUID, uuid4(), "would be read back as str"),
+        (list[Cat] | list[Dog], [Dog("rex")], "would be read back as .Cat"),
+        (Cat | dict[str, str], {"name": "rex"}, "would be read back as Cat"),
+        (str | UUID, uuid4(), "would be read back as '"),
+        (Hidden, Hidden(cost=3), "would not be read back"),
+        (Seeded, Seeded(1), "has an InitVar"),
+        (Page[Cat], Page([]), "is generic"),
+        (Any, [{1: 2}], "the key 1 would arrive as text"),
         (Login, Login(password="secret"), "would not be read back"),
-        (dict, {1: "a"}, "annotate the keys' type"),
+        (dict, {1: "a"}, "the key 1 would arrive as text"),
         (Any, NOW, "Annotate each parameter"),
         (dict[str, Any], {"at": NOW}, "Annotate each parameter"),
         (millpond.App, None, "App cannot be JSON; use its id"),
@@ -140,6 +180,16 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
 def test_a_value_that_would_not_arrive_as_it_is_is_refused_at_the_send(annotation, value, error):
     with pytest.raises(TypeError, match=error):
         identity(annotation)[0].send(value)
+
+
+def test_a_models_unset_fields_are_unset_in_the_task(pond):
+    task, seen = identity(Patch)
+    patch = Patch(name=None, more={"a": [Patch(email="a@example.org")]})
+    task.send(patch)
+    pond.run()
+    assert (seen[0].token, seen[0].more["a"][0].token) == (patch.token, patch.more["a"][0].token)
+    assert seen[0].model_fields_set - {"kind", "token"} == {"name", "more"}
+    assert seen[0].more["a"][0].model_fields_set - {"kind", "token"} == {"email"}
 
 
 def test_the_body_names_each_argument(pond):

@@ -4,7 +4,6 @@ import ast
 import re
 
 import psycopg
-
 from tests.servers import ROOT, Server
 
 

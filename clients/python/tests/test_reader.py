@@ -1,6 +1,7 @@
 """Reading a topic for a group."""
 
 import asyncio
+import contextlib
 import threading
 import time
 
@@ -19,13 +20,27 @@ def rest(client):
         return [(event.json(), event.attempt) for event in events]
 
 
-def test_a_break_acks_its_event_and_gives_the_others_back(client):
+@pytest.mark.parametrize("acks", [False, True])
+def test_a_break_gives_back_what_is_not_acked(client, acks):
     with client.reader("t", "g") as events:
         for event in events:
-            if event.json() == 6:
+            if event.json() == 7:
+                if acks:
+                    events.ack()
                 break
-    assert rest(client) == [(7, 1), (8, 1), (9, 1)]
+    assert rest(client) == [(7, 1), (8, 1), (9, 1)][acks:]
     assert client.group("t", "g")["lag"] == 0
+
+
+def test_an_exception_that_is_caught_within_the_block_loses_no_event(client):
+    handled = []
+    with client.reader("t", "g", until_end=True) as events:
+        for _ in range(2):
+            with contextlib.suppress(ZeroDivisionError):
+                for event in events:
+                    1 / (event.json() != 4 or event.attempt > 1)
+                    handled.append(event.json())
+    assert handled == list(range(10))
 
 
 @pytest.mark.parametrize("error, attempt", [(KeyError, 2), (KeyboardInterrupt, 1)])

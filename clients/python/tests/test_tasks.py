@@ -134,6 +134,24 @@ def test_a_block_that_raises_sends_nothing(pond):
         job.result()
 
 
+def test_a_block_within_another_is_sent_with_that_one(pond):
+    def send_three():
+        square.options(key="k").send(1)
+        with app.bundle() as inner:
+            square.options(key="k").send(2)
+        return total.options(after=inner).send()
+
+    with pytest.raises(KeyError), app.batch():
+        send_three()
+        raise KeyError
+    assert pond.sent() == []
+    with app.batch():
+        job = send_three()
+    assert [it.arguments for it in pond.sent(square)] == [{"number": 1}, {"number": 2}]
+    pond.run()
+    assert job.result() == 4
+
+
 def test_a_bundle_can_be_larger_than_a_request_and_have_batches_within(pond):
     async def send():
         async with app.bundle() as parts, app.batch():

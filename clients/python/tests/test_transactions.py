@@ -161,7 +161,7 @@ def test_each_option_means_what_it_does_over_http(pond, millpond_postgres):
 
 def test_bundles_messages_and_events_commit_too(pond, millpond_postgres):
     with with_psycopg(millpond_postgres) as conn:
-        with app.bundle(conn=conn) as parts:
+        with app.batch(conn=conn), app.bundle() as parts:
             jobs = [echo.send(str(number)) for number in range(300)]
         echo.options(conn=conn, after=parts).send("last")
         app.client.send("raw", b"\xff", conn=conn)
@@ -240,6 +240,7 @@ def charge(go: pathlib.Path) -> str:
     job = millpond.current_job()
     with psycopg.connect(os.environ["DATABASE"]) as conn:
         conn.execute("insert into charges values (%s)", [job.attempt])
+        job.progress("nearly")
         job.finish(conn, "charged")
         if job.attempt == 1:
             raise ConnectionError("after the finish, and before the commit")
@@ -247,6 +248,18 @@ def charge(go: pathlib.Path) -> str:
     job.sleep(2)
     go.touch()
     return "ignored"
+
+left_open = []
+
+@app.task
+def forget_to_commit() -> None:
+    if not left_open:
+        left_open.append(psycopg.connect(os.environ["DATABASE"]))
+        millpond.current_job().finish(left_open[0])
+
+@app.task
+def roll_back() -> None:
+    left_open[0].rollback()
 """
 
 
@@ -271,8 +284,32 @@ def test_a_tasks_writes_commit_once_with_its_finish(millpond_postgres, start, tm
         sent = client.send("default", {"go": str(tmp_path / "ended")}, **options)
         eventually((tmp_path / "ended").exists)
         assert worker.stop() == 0
-        assert client.message("default", sent.id, wait=TIMEOUT).result == "charged"
+        done = client.message("default", sent.id)
+        assert (done.result, done.progress) == ("charged", "nearly")
         assert conn.execute("select attempt from charges").fetchall() == [(2,)]
+
+
+def test_a_finish_that_is_not_committed_finishes_nothing_and_stops_no_other_job(
+    millpond_postgres, start, tmp_path
+):
+    (tmp_path / "finishing.py").write_text(FINISHING)
+    with Server("--postgres", millpond_postgres) as server:
+        client, place = millpond.Client(server.url), {"cwd": tmp_path, "MILLPOND_URL": server.url}
+        worker = start(
+            "-m",
+            "millpond",
+            "work",
+            "finishing",
+            "--log-level=debug",
+            DATABASE=millpond_postgres,
+            **place,
+        )
+        forgotten = client.send("default", {}, headers={"task": "forget_to_commit"}, lease=2)
+        eventually(lambda: "forget_to_commit " in worker.output)
+        # The worker's report on the first job waits for the open transaction, which this one ends.
+        client.send("default", {}, headers={"task": "roll_back"}, delay=1)
+        attempts = client.message("default", forgotten.id, wait=TIMEOUT).attempts
+        assert [attempt.outcome == "done" for attempt in attempts] == [False, True]
 
 
 def test_a_canceled_job_cannot_be_finished(pond, millpond_postgres):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import work_tasks as tasks
 from tests.servers import TIMEOUT, eventually
+from work_tasks import is_alive
 
 import millpond
 from millpond._server import Server
@@ -25,11 +26,6 @@ def work(server, start, monkeypatch):
 
 def pid_of(job):
     return eventually(lambda: job.status().progress)["pid"]
-
-
-def is_alive(pid):
-    state = subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True, check=False)
-    return state.stdout.strip()[:1] not in (b"", b"Z")
 
 
 def outcomes(job):
@@ -62,22 +58,38 @@ def test_jobs_that_were_taken_ahead_are_given_back_when_a_slow_one_blocks_them(w
     assert outcomes(behind[0]) == ["done"]
 
 
-def test_a_job_on_its_last_attempt_is_not_taken_ahead(work, client):
+def test_a_job_on_its_last_attempt_is_not_kept_waiting(work, client, tmp_path):
     """If it were, a killed worker would leave it dead without its ever having run."""
     with tasks.app.batch():
-        for number in range(200):
-            tasks.echo.options(max_attempts=1).send(number)
+        for number in range(2000):
+            tasks.echo.send(number)
+        last = [tasks.hold.options(max_attempts=1).send(tmp_path / "never") for _ in range(50)]
     work("--concurrency", "2")
-    leased = []
+    # Progress is reported within 0.2 s, which is before any waiting job is given back for its age.
+    pid_of(last[0])
+    assert (
+        sum(it.raw["max_attempts"] == 1 for it in client.messages("default", state="leased")) <= 2
+    )
 
-    def is_drained():
-        counts = client.queue("default")["counts"]
-        leased.append(counts["leased"])
-        return not any(counts.values())
 
-    eventually(is_drained)
-    # Beside the two that run, a few may have ended and not yet been acked.
-    assert max(leased) <= 8
+def test_the_jobs_of_a_killed_worker_run_side_by_side_again(work):
+    jobs = [tasks.meet.options(lease=1.5, backoff=(0, 0)).send(21) for _ in range(20)]
+    killed = work("--concurrency", "50")
+    eventually(lambda: jobs[-1].status().state == "leased")
+    killed.kill()
+    work("--concurrency", "50")
+    eventually(lambda: all(job.status().attempt == 2 for job in jobs))
+    tasks.meet.send(21).result(TIMEOUT)
+
+
+def test_an_interrupt_leaves_no_lock_of_logging_held(work):
+    """Python 3.10 takes that lock just before its `try`, where an interrupt used to leak it."""
+    neighbours = [tasks.log_busily.send(4) for _ in range(2)]
+    for _ in range(6):
+        tasks.log_busily.options(timeout=1, max_attempts=1).send(600)
+    work()
+    for job in neighbours:
+        job.result(TIMEOUT)
 
 
 def test_the_lease_is_extended_while_a_task_holds_the_interpreter_lock(work):
@@ -112,12 +124,13 @@ def test_a_blocked_task_is_killed_with_its_programs_once_its_neighbour_is_done(w
     eventually(lambda: not is_alive(program))
 
 
-def test_a_blocked_task_with_a_key_is_killed_at_once(work, tmp_path):
+def test_a_blocked_task_with_a_key_is_killed_before_the_next_may_start(work, tmp_path):
     neighbour = tasks.hold.send(tmp_path / "go")
-    stuck = tasks.block_in_subprocess.options(key="k", timeout=2, max_attempts=1).send()
+    stuck = tasks.block_in_subprocess.options(key="k", timeout=3, max_attempts=1).send()
     work()
     program = pid_of(stuck)
-    eventually(lambda: not is_alive(program))
+    assert tasks.is_alive.options(key="k").send(program).result(TIMEOUT) is False
+    assert "timeout of 3s" in stuck.status().last_error or outcomes(stuck) == ["timed_out"]
     (tmp_path / "go").touch()
     neighbour.result(TIMEOUT)
     assert outcomes(neighbour) == ["done"]
@@ -162,13 +175,14 @@ def test_whatever_goes_wrong_in_a_task_fails_only_its_job(work):
         "exit": "SystemExit: 3",
         "huge error": "ValueError: xxx",
         "huge result": "the limit is 1 MiB",
+        "no result": "None is not int",
         "odd result": "its result cannot be stored",
         "not a number": "its result cannot be stored",
         "surrogate": "its result cannot be stored",
     }
     for how, error in errors.items():
         with pytest.raises(millpond.JobFailed, match=error):
-            tasks.fail.send(how).result(TIMEOUT)
+            (tasks.forget_to_return if how == "no result" else tasks.fail).send(how).result(TIMEOUT)
     assert tasks.deep.send(300).result(TIMEOUT) == tasks.deep(300)
     assert tasks.echo.send("é" * 400_000).result(TIMEOUT) == "é" * 400_000
     assert worker.stop() == 0
@@ -208,7 +222,7 @@ def test_a_job_of_an_unknown_task_waits_for_a_worker_that_has_it(work, client, t
         assert client.message("default", sent.id, wait=25).result == "found"
 
 
-def test_a_job_from_another_language_is_checked_against_the_task(work, client):
+def test_a_job_from_another_language_is_checked_against_the_task(work, client, server):
     work()
     options = {"headers": {"task": "count"}, "max_attempts": 1}
     for body, error in [
@@ -218,6 +232,16 @@ def test_a_job_from_another_language_is_checked_against_the_task(work, client):
     ]:
         sent = client.send("default", body, **options)
         assert error in client.message("default", sent.id, wait=25).last_error
+    command = [
+        os.environ["BINARY"],
+        "send",
+        "default",
+        '{"value":7}',
+        "--header",
+        "task=echo",
+        "--wait",
+    ]
+    assert subprocess.check_output([*command, "--url", server.url], timeout=TIMEOUT) == b"7\n"
     sent = client.send("default", "hello", max_attempts=1)
     assert "no header `task`" in client.message("default", sent.id, wait=25).last_error
 
@@ -319,6 +343,7 @@ def test_schedules_follow_the_code(work, client, tmp_path):
         ("", "missing:app", "there is no module 'missing'"),
         ("", "broken.py", "is not a module and its app"),
         ("app = 1", "broken", "`app` in broken is not a millpond.App"),
+        ("import atexit, time; atexit.register(time.sleep, 0.5)", "broken", "not a millpond.App"),
         ("import nowhere", "broken", "No module named 'nowhere'"),
         ("import millpond; app = millpond.App()", "broken", "has no queue to serve"),
         (SCHEDULED.replace("App()", "App('./data')"), "broken", "has to be that of a server"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import multiprocessing
 import os
 import subprocess
@@ -152,3 +153,26 @@ async def meet(others: int) -> int:
     while len(_arrived) < others:
         await asyncio.sleep(0.01)
     return threading.active_count()
+
+
+@app.task
+def is_alive(pid: int) -> bool:
+    state = subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True, check=False)
+    return state.stdout.strip()[:1] not in (b"", b"Z")
+
+
+@app.task
+def forget_to_return(how: str) -> int:
+    pass
+
+
+_quiet_log = logging.getLogger("quiet")
+_quiet_log.propagate = False
+_quiet_log.addHandler(logging.FileHandler(os.devnull))
+
+
+@app.task
+def log_busily(seconds: float) -> None:
+    ends = time.monotonic() + seconds
+    while time.monotonic() < ends:
+        _quiet_log.warning("busy")

@@ -82,8 +82,9 @@ def _enter(handler: Handler, job: RunningJob) -> None:
 
 def _succeed(handler: Handler, job: RunningJob, result: object) -> Settlement:
     log.debug("%s %s is done", job.task, job.id)
-    if result is None:
-        return ACK
+    if job._has_finished:
+        # If the transaction has committed, the job is done, and this nack changes nothing.
+        return nack("the task has called `finish`, but that transaction has not committed")
     # The work is done, so a retry would only repeat it and then fail in the same way.
     try:
         text = handler._dump_result(result)
@@ -95,7 +96,7 @@ def _succeed(handler: Handler, job: RunningJob, result: object) -> Settlement:
             f"the task has run, but its result is {size} bytes of JSON, and the limit is 1 MiB; "
             "store it elsewhere, and return where it is"
         )
-    return Settlement("ack", f',"result":{text}')
+    return ACK if text == "null" else Settlement("ack", f',"result":{text}')
 
 
 def fail(job: RunningJob, error: BaseException) -> Settlement:
@@ -112,6 +113,7 @@ def fail(job: RunningJob, error: BaseException) -> Settlement:
     is_dead = isinstance(error, Dead)
     if job._why_canceled:
         log.warning("%s %s has stopped, since %s\n%s", job.task, job.id, job._why_canceled, text)
+        text = f"the task was stopped, since {job._why_canceled}\n{text}"
     else:
         fate = "is dead" if is_dead or job.is_last_attempt else "will be retried"
         level = logging.ERROR if is_dead or job.is_last_attempt else logging.WARNING

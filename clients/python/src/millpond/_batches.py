@@ -29,7 +29,7 @@ _innermost: ContextVar[Batch | None] = ContextVar("millpond batch", default=None
 def send(server: Server, job: Job[Any], message: Wire, conn: object) -> Steps[None]:
     """Stores a task's job, or leaves that to the batch within whose block it is sent."""
     batch = _innermost.get()
-    if batch and batch._is_open and batch._server.actual.login == server.actual.login:
+    if batch and batch._takes(server):
         yield from batch._add(job, message, conn)
     else:
         [job._sent] = yield from _sending.send(server, [message], conn)
@@ -38,7 +38,8 @@ def send(server: Server, job: Job[Any], message: Wire, conn: object) -> Steps[No
 class Batch:
     """Sends the jobs of a `with` or `async with` block at its end, or none if it raises.
 
-    A block with over 10,000 jobs, or 8 MiB of arguments, sends them in parts as it goes.
+    A block with over 10,000 jobs, or 8 MiB of arguments, sends them in parts as it goes. A block
+    within another leaves the sending to that one.
     """
 
     def __init__(self, server: Server, conn: object) -> None:
@@ -51,10 +52,10 @@ class Batch:
         self._characters = 0
 
     def __enter__(self) -> Self:
-        outer = self._outer = _innermost.get()
-        if outer and outer._is_open and not isinstance(self, Bundle):
-            # A function that sends in a batch still adds to its caller's bundle and transaction.
-            self._bundle = outer._bundle
+        self._outer = _innermost.get()
+        if outer := self._open_outer():
+            # A function that has a block of its own still adds to its caller's bundle and transaction.
+            self._bundle = self._bundle or outer._bundle
             self._conn = outer._conn if self._conn is None else self._conn
         self._is_open = True
         _innermost.set(self)
@@ -75,13 +76,33 @@ class Batch:
         if conn is not None and conn is not self._conn:
             [job._sent] = yield from _sending.send(self._server, [message], conn)
             return
+        yield from self._gather(job, message)
+
+    def _open_outer(self) -> Batch | None:
+        return self._outer if self._outer and self._outer._takes(self._server) else None
+
+    def _takes(self, server: Server) -> bool:
+        return self._is_open and self._server.actual.login == server.actual.login
+
+    def _gather(self, job: Job[Any], message: Wire) -> Steps[None]:
         if len(self._gathered) >= _MOST_JOBS or self._characters >= _MOST_CHARACTERS:
             yield from self._flush()
         self._gathered.append((job, message))
         self._characters += len(message["body"])
 
+    def _has_gathered(self, bundle: str) -> bool:
+        """Returns whether this block, or one around it, has an unsent member of that bundle."""
+        is_here = any(message.get("bundle") == bundle for _, message in self._gathered)
+        return is_here or (self._outer is not None and self._outer._has_gathered(bundle))
+
     def _flush(self) -> Steps[None]:
         gathered, self._gathered, self._characters = self._gathered, [], 0
+        outer = self._open_outer()
+        if outer and outer._conn is self._conn:
+            # The outer block sends all of its jobs or none, and in their order.
+            for job, message in gathered:
+                yield from outer._gather(job, message)
+            return
         messages = [message for _, message in gathered]
         all_sent = yield from _sending.send(self._server, messages, self._conn)
         for (job, _), sent in zip(gathered, all_sent, strict=True):
@@ -151,7 +172,7 @@ class Bundle(Batch):
 
     def _close(self, has_failed: bool) -> Steps[None]:
         yield from super()._close(has_failed)
-        if self._has_members or has_failed:
+        if self._has_members or has_failed or self._has_gathered(self.name):
             return
         self._has_members = False
         if not self._is_new:

@@ -19,6 +19,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from . import _models
 from ._times import parse_time
 
 Convert = Callable[[Any], Any]
@@ -80,6 +81,8 @@ def codec_for(annotation: Any) -> Codec:
         return _collection(_COLLECTIONS[kind], codec_for(parts[0] if parts else Any))
     if kind in (dict, abc.Mapping, abc.MutableMapping):
         return _mapping(*map(codec_for, parts)) if parts else _mapping(AS_IS, AS_IS)
+    if parts and isinstance(kind, type) and _class(kind):
+        raise TypeError(f"{annotation} is generic, which works only for pydantic's models")
     if isinstance(kind, type) and (codec := _class(kind)):
         return codec
     raise TypeError(f"{_shown(annotation)} cannot be JSON; use its id, a dataclass or a dict")
@@ -92,13 +95,16 @@ def _class(kind: Any) -> Codec | None:
     if issubclass(kind, PurePath):
         return Codec(_checked(kind, str), _checked(str, kind))
     if hasattr(kind, "model_validate_json"):
-        return _pydantic(kind)
+        dump, load = (functools.partial(way, kind) for way in (_models.dump, _models.load))
+        return Codec(
+            _checked(object, lambda model: dump(_require_exactly(kind, model))),
+            _checked(object, load),
+        )
     # A class's fields are looked at on first use, since one of them may be the class itself.
     if hasattr(kind, "__required_keys__"):
         return _lazy(lambda: fields(typing.get_type_hints(kind), kind.__required_keys__))
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind) if field.init]
-        return _lazy(lambda: _record(kind, names))
+        return _lazy(lambda: _dataclass(kind))
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _lazy(lambda: _record(kind, kind._fields))
     return None
@@ -123,58 +129,63 @@ def fields(annotations: Mapping[str, Any], required: abc.Set[str], others: Any =
     return Codec(dump, load)
 
 
-def _record(kind: Any, names: abc.Sequence[str]) -> Codec:
+def _dataclass(kind: Any) -> Codec:
+    hints = typing.get_type_hints(kind)
+    if any(isinstance(hint, dataclasses.InitVar) for hint in hints.values()):
+        raise TypeError(
+            f"{kind.__name__} has an InitVar, so it cannot be made again from its fields"
+        )
+    names = [field.name for field in dataclasses.fields(kind)]
+    return _record(
+        kind, names, [field.name for field in dataclasses.fields(kind) if not field.init]
+    )
+
+
+def _record(kind: Any, names: abc.Sequence[str], set_later: abc.Sequence[str] = ()) -> Codec:
     hints = typing.get_type_hints(kind)
     codec = fields({name: hints.get(name, Any) for name in names}, set())
 
     def dump(record: object) -> Any:
         _require_exactly(kind, record)
-        return codec.dump({name: getattr(record, name) for name in names})
+        return codec.dump({name: getattr(record, name) for name in names if hasattr(record, name)})
 
-    return Codec(dump, lambda values: kind(**codec.load(values)))
-
-
-def _pydantic(kind: Any) -> Codec:
     def load(values: object) -> Any:
-        return kind.model_validate_json(json.dumps(values))
+        loaded = codec.load(values)
+        later = {name: loaded.pop(name) for name in set_later if name in loaded}
+        record = kind(**loaded)
+        for name, value in later.items():
+            object.__setattr__(record, name, value)
+        return record
 
-    def dump(model: Any) -> Any:
-        _require_exactly(kind, model)
-        values = model.model_dump(mode="json", by_alias=True, round_trip=True)
-        # Pydantic writes a SecretStr as asterisks, for one, and the task would then get those.
-        if load(values).model_dump() != model.model_dump():
-            raise TypeError(f"this {kind.__name__} would not be read back from its JSON as it is")
-        return values
-
-    return Codec(_checked(object, dump), _checked(object, load))
+    return Codec(dump, load)
 
 
 def _union(members: tuple[Any, ...]) -> Codec:
     codecs = [codec_for(member) for member in members if member is not types.NoneType]
 
-    def first(way: int, value: object) -> Any:
+    def first(way: int, value: object) -> tuple[int, Any]:
+        """Returns which codec is the first to take the value, and what it makes of it."""
         if value is None and len(codecs) < len(members):
-            return None
+            return 0, None
         errors = []
-        for codec in codecs:
+        for at, codec in enumerate(codecs):
             try:
-                return codec[way](value)
+                return at, codec[way](value)
             except TypeError as error:
                 errors.append(str(error))
         raise TypeError(", and ".join(errors))
 
     def dump(value: object) -> Any:
-        dumped = first(0, value)
-        if len(codecs) > 1 and not isinstance(value, list | tuple | dict):
-            loaded = first(1, dumped)
-            if type(loaded) is not type(value) and loaded != value:
-                raise TypeError(
-                    f"{reprlib.repr(value)} would be read back as {_shown(type(loaded))}, since "
-                    "their JSON is alike; tell them apart, as with a Literal field"
-                )
+        writer, dumped = first(0, value)
+        reader, loaded = first(1, dumped) if writer else (0, value)
+        if reader != writer and loaded != value:
+            raise TypeError(
+                f"{reprlib.repr(value)} would be read back as {reprlib.repr(loaded)}, since their "
+                "JSON is alike; tell the types apart, as with a Literal field"
+            )
         return dumped
 
-    return Codec(dump, functools.partial(first, 1))
+    return Codec(dump, lambda value: first(1, value)[1])
 
 
 def _choice(by_json: Mapping[object, object]) -> Codec:
@@ -209,11 +220,13 @@ def _tuple(codecs: list[Codec]) -> Codec:
 def _mapping(key: Codec, item: Codec) -> Codec:
     """JSON's keys are text, so any other key is written as the text of its own JSON."""
 
-    def dump_key(name: object) -> str:
+    def dump_key(name: object) -> object:
         dumped = key.dump(name)
+        if key is AS_IS:
+            return dumped
         text = dumped if isinstance(dumped, str) else json.dumps(dumped)
         if load_key(text) != name:
-            raise TypeError(f"the key {name!r} would be read back as text; annotate the keys' type")
+            raise TypeError(f"the key {name!r} would be read back as {load_key(text)!r}")
         return text
 
     def load_key(text: str) -> object:
@@ -248,10 +261,11 @@ def _checked(kind: Any, convert: Convert) -> Convert:
     return checked
 
 
-def _require_exactly(kind: type, value: object) -> None:
+def _require_exactly(kind: type, value: object) -> object:
     # An instance of a subclass would lose its own fields on the way.
     if type(value) is not kind:
         raise TypeError(f"{reprlib.repr(value)} is {_shown(type(value))}, not {_shown(kind)}")
+    return value
 
 
 def _at(name: str, convert: Convert, value: object) -> Any:

@@ -1,10 +1,12 @@
 """Reads a topic for a group, and settles each event by how the loop's body ends.
 
-| the body | its event | the rest of the batch |
-|---|---|---|
-| runs to its end, or breaks | is acked | is released when the block ends |
-| raises an `Exception` out of the block | is nacked with the traceback | is released |
-| is interrupted, as by Ctrl-C or a cancel | is released | is released |
+| the body | its event |
+|---|---|
+| runs to its end, so that the loop asks for the next | is acked, within a second or when the block ends |
+| raises an `Exception` out of the block | is nacked with the traceback |
+| is left in any other way, such as `break` or Ctrl-C | is released |
+
+A `break` looks just like an exception that is caught within the block, so neither can be an ack.
 """
 
 from __future__ import annotations
@@ -39,15 +41,25 @@ class _Reading:
         self._poll = {"max": batch, "lease": self._lease}
         self._until_end = until_end
         self._is_entered = False
+        self._has_new_loop = False
         self._unread: deque[Event] = deque()
         self._current: Event | None = None
         self._handled: list[Event] = []
         self._report_at = 0.0
 
+    def ack(self) -> None:
+        """Counts the present event as handled. Only a loop that is about to `break` needs this."""
+        if self._current:
+            self._handled.append(self._current)
+            self._current = None
+
     def _next(self) -> Steps[Event | None]:
         if not self._is_entered:
             raise RuntimeError("loop over a reader within a `with` block, which settles its events")
-        self._finish_current()
+        if self._current and self._has_new_loop:
+            yield from self._fail("the loop was left before it had handled the event", dead=False)
+        self._has_new_loop = False
+        self.ack()
         while True:
             try:
                 if not self._unread or time.monotonic() >= self._report_at:
@@ -73,7 +85,7 @@ class _Reading:
         if self._current is None:
             raise RuntimeError("there is no event to fail; call this once, in the loop's body")
         failed, self._current = self._current, None
-        yield from self._ack()
+        yield from self._send_acks()
         fields = {"error": error.encode(errors="backslashreplace").decode()}
         yield from self._settle("nack", [failed], fields | ({"dead": True} if dead else {}))
         # Later events wait behind the one that failed, which keeps a lone reader in order.
@@ -81,20 +93,13 @@ class _Reading:
 
     def _leave(self, error: BaseException | None) -> Steps[None]:
         self._is_entered = False
-        if error is None:
-            self._finish_current()
-        elif self._current and isinstance(error, Exception):
+        if self._current and isinstance(error, Exception):
             yield from self._fail("".join(traceback.format_exception(error)), dead=False)
         elif self._current:
             self._unread.appendleft(self._current)
             self._current = None
-        yield from self._ack()
+        yield from self._send_acks()
         yield from self._release()
-
-    def _finish_current(self) -> None:
-        if self._current:
-            self._handled.append(self._current)
-            self._current = None
 
     def _fill(self, wait: float) -> Steps[None]:
         route, request = path(*self._group, "poll"), {**self._poll, "wait": wait}
@@ -105,13 +110,13 @@ class _Reading:
         self._report_at = time.monotonic() + min(_REPORT_INTERVAL, self._lease / 3)
 
     def _report(self) -> Steps[None]:
-        yield from self._ack()
+        yield from self._send_acks()
         outcomes = yield from self._settle("extend", list(self._unread), {"lease": self._lease})
         kept = zip(self._unread, outcomes, strict=True)
         self._unread = deque(event for event, outcome in kept if outcome == "ok")
         self._report_at = time.monotonic() + min(_REPORT_INTERVAL, self._lease / 3)
 
-    def _ack(self) -> Steps[None]:
+    def _send_acks(self) -> Steps[None]:
         yield from self._settle("ack", self._handled, {})
         self._handled = []
 
@@ -141,6 +146,7 @@ class Reader(_Reading):
         run(self._leave(error))
 
     def __iter__(self) -> Self:
+        self._has_new_loop = True
         return self
 
     def __next__(self) -> Event:
@@ -167,6 +173,7 @@ class AsyncReader(_Reading):
         await run_async(self._leave(error))
 
     def __aiter__(self) -> Self:
+        self._has_new_loop = True
         return self
 
     async def __anext__(self) -> Event:

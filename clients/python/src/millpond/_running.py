@@ -61,6 +61,8 @@ class RunningJob:
         self._dump_result: Callable[[object], str] = to_json
         self._why_canceled: str | None = None
         self._has_noticed = False
+        self._has_finished = False
+        self._progress: str | None = None
         # This is an Event that costs a tenth as much to make: it is held until the job is canceled.
         self._awake = threading.Lock()
         self._awake.acquire()
@@ -96,14 +98,15 @@ class RunningJob:
             raise ValueError(
                 f"the progress is {size} bytes of JSON; use {_MOST_PROGRESS_BYTES} at most"
             )
+        self._progress = text
         self._holder.report_progress(self, text)
 
     def finish(self, conn: object, result: object = None) -> None:
         """Marks the job as done in `conn`'s transaction, so that the task's writes commit once.
 
         Call it last in the transaction, since the lease is not extended from then on. It raises
-        `LeaseLost` if the job is canceled or another worker's. The job's result is `result`, and
-        not what the task returns.
+        `LeaseLost` if the job is canceled or another worker's. From here on the transaction alone
+        decides whether the job is done, and its result is `result`, whatever the task returns.
         """
         run(self._finish(conn, result))
 
@@ -130,9 +133,14 @@ class RunningJob:
             text = self._dump_result(result)
         except (TypeError, ValueError) as error:
             raise TypeError(f"give `finish` the result of task `{self.task}`: {error}") from None
+        self._has_finished = True
         self._holder.note_finishing(self)
         row = {"queue": self.queue, "receipt": self._delivery["receipt"], "result": text}
         if self._server.actual.takes_connections():
+            # The worker reports nothing more of a job that this transaction locks.
+            if self._progress:
+                report = [{**row, "progress": self._progress}]
+                yield from _transactions.execute(self._server, conn, _transactions.EXTEND, report)
             yield from _transactions.execute(self._server, conn, _transactions.ACK, [row])
         else:
             ack = {"queue": self.queue, "receipt": row["receipt"], "result": json.loads(text)}

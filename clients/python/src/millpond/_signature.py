@@ -55,12 +55,14 @@ class Signature:
         except TypeError as error:
             raise TypeError(f"wrong arguments for task `{self._task}`: {error}") from None
         try:
-            return to_json(values)
+            text = to_json(values)
+            _require_text_keys(values)
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"the arguments for task `{self._task}` cannot be JSON: {error}. Annotate each "
                 "parameter with its full type, so that it can be written and read back"
             ) from None
+        return text
 
     def load_arguments(self, body: str | bytes) -> dict[str, Any]:
         codec = self._arguments
@@ -113,3 +115,15 @@ class Signature:
             return codec_for(Any if annotation is typing.NoReturn else annotation)
         except TypeError as error:
             raise TypeError(f"task `{self._task}` cannot return its result: {error}") from None
+
+
+def _require_text_keys(value: object) -> None:
+    """Refuses the keys that `json` would turn into text, with no annotation to turn them back."""
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r} would arrive as text")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for part in value:
+            _require_text_keys(part)

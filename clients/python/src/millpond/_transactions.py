@@ -49,6 +49,10 @@ PUBLISH = _statement(
     f"{_MESSAGE}, topic text",
     f"millpond.publish(m.topic, {_BODY}, m.content_type, m.headers) called",
 )
+EXTEND = _statement(
+    "queue text, receipt text, progress text",
+    "millpond.extend(m.queue, m.receipt, late => true, progress => cast(m.progress as jsonb)) called",
+)
 ACK = _statement(
     "queue text, receipt text, result text",
     "millpond.ack(m.queue, m.receipt, late => true, result => cast(m.result as jsonb)) called",

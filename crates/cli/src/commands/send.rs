@@ -77,6 +77,14 @@ pub struct MessageFlags {
     /// The longest that --replace can put the job off
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "replace")]
     max_delay: Option<Duration>,
+    /// Give it a header, such as task=report; repeat it for several
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_header)]
+    header: Vec<(String, String)>,
+}
+
+fn parse_header(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.into(), value.into()))
 }
 
 impl MessageFlags {
@@ -89,6 +97,7 @@ impl MessageFlags {
         let message = backoff.into_iter().fold(message, |it, (min, max)| it.backoff(min, max));
         let message = if self.replace { message.replace() } else { message };
         let message = self.max_delay.into_iter().fold(message, NewMessage::max_delay);
+        let message = self.header.iter().fold(message, |it, (name, value)| it.header(name, value));
         self.key.iter().fold(message, NewMessage::key)
     }
 }

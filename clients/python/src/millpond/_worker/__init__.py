@@ -25,7 +25,8 @@ The two exchange JSON arrays over a socket, one to a line:
 | `["ended", number, verb, fields]` | the job's `Settlement` |
 | `["progress", number, JSON]` | |
 | `["finishing", number]` | the task is acking the job in its own transaction |
-| `["interrupted", number]` | the interrupt was carried out, so the runner is not stuck |
+| `["alive", number]` | the answer to an interrupt, which shows that the runner is not stuck |
+| `["interrupted"]` | an exception has been raised in a thread, so the process is to be replaced |
 """
 
 import json

@@ -1,8 +1,8 @@
 """A worker's runner processes: keeps enough of them alive, and starts and stops jobs in them.
 
 A job is stopped in three steps: its task is told, then interrupted, and then its process is
-retired. A retired process gets no more jobs, and is killed once its other jobs have ended. It is
-killed at once if the job is exclusive, or if not even the interrupt got through.
+retired. A retired process gets no more jobs, and is killed once its other jobs have ended. Those
+are not waited for if the stopped job is exclusive, or if the runner has not answered the interrupt.
 """
 
 import asyncio
@@ -58,7 +58,7 @@ class Crew:
         return any(process.line for process in self._processes)
 
     def ahead(self, now: float) -> int:
-        return sum(process.ahead(now) for process in self._open(is_spare=False))
+        return sum(process.pace.ahead(now) for process in self._open(is_spare=False))
 
     def room(self, now: float) -> int:
         """Returns how many more jobs could start soon."""
@@ -72,16 +72,24 @@ class Crew:
 
     def start(self, jobs: deque[HeldJob], now: float) -> None:
         """Takes the first of `jobs`, as far as there is room, and shares them out evenly."""
-        count = min(len(jobs), self.room(now))
-        count = next((at for at, job in zip(range(count), jobs) if not job.can_start(now)), count)
         rooms = {it: it.room(now) for it in self._open(is_spare=False) if it.is_ready}
+        slots = {it: it.free_slots for it in rooms}
         shares: dict[Process, list[HeldJob]] = defaultdict(list)
-        for _ in range(count):
-            process = max(rooms, key=rooms.__getitem__)
+        for _ in range(min(len(jobs), self.room(now))):
+            if not jobs[0].can_start(now):
+                break
+            process = max(rooms, key=lambda it: (min(slots[it], rooms[it]) > 0, rooms[it]))
+            if jobs[0].is_last_attempt and slots[process] <= 0:
+                break
             rooms[process] -= 1
+            slots[process] -= 1
             shares[process].append(jobs.popleft())
         for process, share in shares.items():
             process.give(share, now)
+
+    def stop_taking_ahead(self, now: float) -> None:
+        for process in self._processes:
+            process.pace.pause(now)
 
     def start_alone(self, job: HeldJob, now: float) -> bool:
         """Starts a suspect in a process with no other job, and returns whether it could."""
@@ -98,9 +106,9 @@ class Crew:
         """Lets each process end once its running jobs have."""
         self._is_closing = True
         for process in self._processes:
-            process.is_retired = True
-            if process.line:
-                process.tell("hold")
+            process.retire()
+            if not process.is_ready:
+                process.kill()
 
     def stop_all(self, why: str, now: float) -> None:
         for process in self._processes:
@@ -119,9 +127,13 @@ class Crew:
             is_idle = process.is_ready and not process.load
             if process.is_spare and is_idle and now > process.last_heard_at + _SPARE_TIME:
                 process.is_retired = True
-            if process.is_retired and not process.load:
+            if process.is_retired and is_idle:
                 process.quit()
-            elif process.is_retired and all(map(_is_stuck, process.running.values())):
+            elif (
+                process.is_retired
+                and process.load
+                and all(map(_is_stuck, process.running.values()))
+            ):
                 process.kill()
         if not self._is_closing and now >= self._restart_at:
             for _ in range(self._options.processes - len(self._open(is_spare=False))):
@@ -131,18 +143,17 @@ class Crew:
         return [it for it in self._processes if not it.is_retired and it.is_spare == is_spare]
 
     def _stop_if_due(self, process: Process, job: HeldJob, now: float) -> None:
-        if job.stop is None:
-            if why := job.reason_to_stop(now):
-                job.begin_stop(why, now, is_shutdown=False)
-                process.tell("cancel", job.number, why)
-        elif job.stop.interrupt_at is not None:
-            if now >= job.stop.interrupt_at:
-                job.stop.interrupt_at = None
-                process.tell("interrupt", job.number)
-        elif now >= job.stop.give_up_at and not job.stop.is_given_up:
-            job.stop.is_given_up = process.is_retired = True
+        if job.stop is None and (why := job.reason_to_stop(now)):
+            job.begin_stop(why, now, is_shutdown=False)
+            process.tell("cancel", job.number, why)
+        if job.stop and job.stop.interrupt_at is not None and now >= job.stop.interrupt_at:
+            job.stop.interrupt_at = None
+            process.tell("interrupt", job.number)
+        elif job.stop and now >= job.stop.give_up_at and not job.stop.is_given_up:
+            job.stop.is_given_up = True
             log.warning("%s does not stop, though %s; replacing its process", job, job.stop.why)
-            if job.is_exclusive or not job.stop.was_interrupted:
+            process.retire()
+            if not job.stop.is_runner_alive or (job.is_exclusive and not job.stop.is_shutdown):
                 process.kill()
 
     def _add_process(self, is_spare: bool) -> None:
@@ -156,7 +167,7 @@ class Crew:
             ending = f"could not be started: {error}"
         del self._processes[process]
         now = time.monotonic()
-        if not process.is_ready and not process.was_killed:
+        if not process.is_ready and not self._is_closing:
             self._restart_at = now + _RESTART_PAUSE
             error_text = f"cannot load {self._options.target}: its process {ending}"
             if self._has_loaded:
@@ -195,8 +206,10 @@ class Crew:
                     job.progress = progress
                 case ["finishing", number] if job := process.running.get(number):
                     job.is_finishing = True
-                case ["interrupted", number] if (job := process.running.get(number)) and job.stop:
-                    job.stop.was_interrupted = True
+                case ["alive", number] if (job := process.running.get(number)) and job.stop:
+                    job.stop.is_runner_alive = True
+                case ["interrupted"]:
+                    process.retire()
         self._listener.on_change()
 
     def _end(self, job: HeldJob, settlement: Settlement) -> None:

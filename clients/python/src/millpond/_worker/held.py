@@ -5,7 +5,7 @@ An *exclusive* job has a key or is under its queue's `concurrency`, so its runs 
 | when | the job |
 |---|---|
 | its lease ends with no word from the server | runs on; it can be extended and settled late |
-| it is exclusive, and its lease is about to end that way | is stopped a little before the end |
+| it is exclusive, and that or its `timeout` is near | is stopped, so as to have ended by then |
 | it is exclusive, and may have been delivered long ago | starts only after an extension |
 | an extension is refused, or its `timeout` passes | is stopped |
 """
@@ -21,14 +21,17 @@ CRASH = "the worker's process"
 # The longest time between extensions, even of a long lease. Extensions are how a cancel is noticed.
 # And after an outage the server keeps a lapsed job for its worker only briefly.
 _LONGEST_INTERVAL = 3.0
-# How long before its lease ends an exclusive job is stopped, unless a third of the lease is less.
-_NOTICE = 2.0
+# How long before its lease or its `timeout` ends an exclusive job is stopped, unless a third of
+# that length is less.
+_LEASE_NOTICE, _TIMEOUT_NOTICE = 2.0, 0.6
+# A deadline is acted on at the supervisor's next look, which can be this much later.
+TICK = 0.05
 # How long a job waits for a free slot before it is given back, for a worker that has one.
 _LONGEST_WAIT = 0.25
 
 # After a task is told to stop: when it is interrupted, and when its process is given up.
 _INTERRUPT_AFTER, _GIVE_UP_AFTER = 0.5, 2.5
-_EXCLUSIVE_INTERRUPT_AFTER, _EXCLUSIVE_GIVE_UP_AFTER = 0.1, 0.5
+_EXCLUSIVE_GIVE_UP_AFTER = 0.5
 
 
 @dataclass
@@ -41,7 +44,8 @@ class Stop:
     give_up_at: float
     is_shutdown: bool
     """Whether the job is stopped for the worker's sake, and so keeps its attempt."""
-    was_interrupted: bool = False
+    is_runner_alive: bool = False
+    """Whether the runner has answered the interrupt."""
     is_given_up: bool = False
 
 
@@ -54,9 +58,13 @@ class HeldJob:
         self.queue: str = delivery["queue"]
         self.receipt: str = delivery["receipt"]
         self.is_exclusive: bool = delivery.get("exclusive", False)
-        self.is_suspect = "suspect" in delivery or (delivery["last_error"] or "").startswith(CRASH)
-        """Whether its last attempt may have crashed a worker."""
         self.is_last_attempt = 0 <= delivery["max_attempts"] <= delivery["attempt"]
+        # Most workers that vanish were killed for no fault of their jobs, and running all of those
+        # alone would take long. So a job gets one more chance among others, if it can afford that.
+        has_chance = delivery["attempt"] <= 2 and not self.is_last_attempt
+        has_crashed = (delivery["last_error"] or "").startswith(CRASH)
+        self.is_suspect = has_crashed or ("suspect" in delivery and not has_chance)
+        """Whether it may have crashed a worker, and so has to run alone."""
 
         self._lease = parse_duration(delivery["lease"]) or float("inf")
         self.interval = min(_LONGEST_INTERVAL, self._lease / 3)
@@ -91,18 +99,25 @@ class HeldJob:
         return not self.is_exclusive or now < self._renewed_at + self._lease / 3
 
     def reason_to_stop(self, now: float) -> str | None:
+        notice = min(_TIMEOUT_NOTICE, self._timeout / 3) if self.is_exclusive else 0
         # The server's timeout comes a moment before ours, and its refusal then means the same.
-        if now >= self._times_out_at - (self.interval if self.refusal == "lease_lost" else 0):
-            return f"its timeout of {self.delivery['timeout']} has passed"
+        if now >= self._times_out_at - (self.interval if self.refusal == "lease_lost" else notice):
+            return f"it has reached its timeout of {self.delivery['timeout']}"
         if self.refusal:
             return "it was canceled" if self.refusal == "gone" else "its lease was lost"
-        cut_off = self._renewed_at + self._lease - min(_NOTICE, self._lease / 3)
-        if self.is_exclusive and not self.is_finishing and now >= cut_off:
+        if self.is_exclusive and now >= self._lease_ends_at - min(_LEASE_NOTICE, self._lease / 3):
             return "its lease could not be extended, and the next job must not overlap it"
         return None
 
     def begin_stop(self, why: str, now: float, is_shutdown: bool) -> None:
-        interrupt_after, give_up_after = _INTERRUPT_AFTER, _GIVE_UP_AFTER
+        interrupt_at, give_up_at = now + _INTERRUPT_AFTER, now + _GIVE_UP_AFTER
         if self.is_exclusive and not is_shutdown:
-            interrupt_after, give_up_after = _EXCLUSIVE_INTERRUPT_AFTER, _EXCLUSIVE_GIVE_UP_AFTER
-        self.stop = Stop(why, now + interrupt_after, now + give_up_after, is_shutdown)
+            next_may_start_at = min(self._times_out_at, self._lease_ends_at)
+            give_up_at = min(now + _EXCLUSIVE_GIVE_UP_AFTER, next_may_start_at - 2 * TICK)
+            interrupt_at = now + (give_up_at - now) / 5
+        self.stop = Stop(why, interrupt_at, give_up_at, is_shutdown)
+
+    @property
+    def _lease_ends_at(self) -> float:
+        # A job that its task's transaction has locked cannot be given to anybody else.
+        return float("inf") if self.is_finishing else self._renewed_at + self._lease

@@ -3,25 +3,27 @@
 # A runner gets as many jobs ahead as it has just done in this many seconds.
 _WINDOW = 0.05
 _MOST_AHEAD = 1000
+_PAUSE = 1.0
 
 
 class Pace:
     def __init__(self) -> None:
         self._window_ends = 0.0
+        self._paused_until = 0.0
         self._done = 0
         self._done_before = 0
 
-    def note_end(self, started_at: float, now: float, is_last_attempt: bool) -> None:
+    def note_end(self, started_at: float, now: float) -> None:
         self._turn(now)
-        if is_last_attempt:
-            # A job that waits in a worker that is killed uses up an attempt. If that is its last,
-            # it dies without having run, so no such job is taken ahead.
-            self._done = self._done_before = 0
-        elif now - started_at < _WINDOW:
-            self._done += 1
+        self._done += now - started_at < _WINDOW
+
+    def pause(self, now: float) -> None:
+        self._paused_until = now + _PAUSE
 
     def ahead(self, now: float) -> int:
         self._turn(now)
+        if now < self._paused_until:
+            return 0
         return min(_MOST_AHEAD, max(self._done, self._done_before))
 
     def _turn(self, now: float) -> None:

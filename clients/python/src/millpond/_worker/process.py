@@ -43,7 +43,7 @@ class Process(asyncio.Protocol):
         self._options = options
         self._slots = 1 if is_spare else options.concurrency
         self._jobs_left = options.max_jobs_per_process or sys.maxsize
-        self._pace = Pace()
+        self.pace = Pace()
         self._on_messages = on_messages
         self._unread: list[bytes] = []
         self._process: asyncio.subprocess.Process | None = None
@@ -53,18 +53,18 @@ class Process(asyncio.Protocol):
     def load(self) -> int:
         return len(self.running) + len(self.line)
 
-    def ahead(self, now: float) -> int:
-        """Returns how many jobs the runner should have beyond its slots."""
-        return self._pace.ahead(now)
+    @property
+    def free_slots(self) -> int:
+        return self._slots - len(self.running)
 
     def room(self, now: float) -> int:
         """Returns how many more jobs the runner could start soon."""
-        return max(0, min(self._slots + self.ahead(now) - self.load, self._jobs_left))
+        return max(0, min(self._slots + self.pace.ahead(now) - self.load, self._jobs_left))
 
     def give(self, jobs: list[HeldJob], now: float) -> None:
         orders: list[object] = []
         for job in jobs:
-            if has_slot := len(self.running) < self._slots:
+            if has_slot := self.free_slots > 0:
                 self._note_start(job, now)
             else:
                 self.line.append(job)
@@ -77,7 +77,7 @@ class Process(asyncio.Protocol):
         """Returns the job that has ended, or None if it was taken back before."""
         if job := self.running.pop(number, None):
             if has_run:
-                self._pace.note_end(job.started_at, now, job.is_last_attempt)
+                self.pace.note_end(job.started_at, now)
             if self.line:
                 self._note_start(self.line.popleft(), now)
         return job
@@ -135,17 +135,20 @@ class Process(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         # The process is ending, or it has closed the socket and so is of no more use.
-        self.is_retired = True
+        self.is_retired |= self.is_ready
         asyncio.get_running_loop().call_later(_TIME_TO_QUIT, self._kill_if_running)
 
     def tell(self, *message: object) -> None:
         if not self._channel.is_closing():
             self._channel.write(line(*message))
 
+    def retire(self) -> None:
+        self.is_retired = True
+        if self.line:
+            self.tell("hold")
+
     def quit(self) -> None:
-        if not self.is_ready:
-            self.kill()
-        elif not self._is_quitting:
+        if not self._is_quitting:
             self._is_quitting = True
             self.tell("quit")
             asyncio.get_running_loop().call_later(_TIME_TO_QUIT, self._kill_if_running)

@@ -31,7 +31,9 @@ _TIMEOUT = 10
 
 
 class Reporter:
-    def __init__(self, server: Server, is_busy: Callable[[], bool]) -> None:
+    def __init__(self, server: Server, is_busy: Callable[[], bool], persists: bool = True) -> None:
+        """Unless it `persists`, it tries each report only once."""
+        self._persists = persists
         self._server = server
         self._is_busy = is_busy
         self._held: set[HeldJob] = set()
@@ -52,9 +54,12 @@ class Reporter:
     def hold(self, job: HeldJob) -> None:
         self._held.add(job)
 
-    def settle(self, job: HeldJob, settlement: Settlement) -> None:
+    def forget(self, job: HeldJob) -> None:
         self._held.discard(job)
         self._to_extend.discard(job)
+
+    def settle(self, job: HeldJob, settlement: Settlement) -> None:
+        self.forget(job)
         self._to_settle.append((job, settlement))
         self._wake.set()
 
@@ -139,9 +144,9 @@ class Reporter:
         try:
             call = self._server.call("POST", "/api/receive", request, timeout=_TIMEOUT, retry_for=0)
             return dict((await run_async(call))["results"])
-        except (Unavailable, DiskFull):
-            raise
         except Error as error:
-            log.error("the server refuses a report, so its jobs may run again: %s", error)
+            if self._persists and isinstance(error, Unavailable | DiskFull):
+                raise
+            log.error("a report has failed, so its jobs may run again: %s", error)
             await asyncio.sleep(_RETRY_PAUSE)
             return {}

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import ctypes
 import faulthandler
 import fcntl
 import io
@@ -23,9 +22,10 @@ from typing import Any, NoReturn
 from .. import _attempts
 from .._app import App
 from .._attempts import RELEASE, Handler, Settlement
-from .._errors import Canceled, UnknownTask
+from .._errors import UnknownTask
 from .._running import RunningJob
 from . import line, set_up_logging
+from .interrupts import Interruptible
 from .loading import describe, load_app
 
 
@@ -36,9 +36,7 @@ class _Job(RunningJob):
     start_by: float | None
     handler: Handler
     async_task: "asyncio.Task[Any] | None" = None
-    thread_id: int | None = None
-    """The thread that may be interrupted, for as long as it is within this job's task."""
-    thread_lock: threading.Lock
+    thread: Interruptible
 
 
 class _NoTask:
@@ -110,7 +108,7 @@ class Runner:
         jobs = []
         for number, start_by, delivery in orders:
             job = self._jobs[number] = _Job(self._app._server, delivery, self)
-            job.number, job.start_by, job.thread_lock = number, start_by, threading.Lock()
+            job.number, job.start_by, job.thread = number, start_by, Interruptible()
             job.handler = self._app._handler(job.task) or _NoTask()
             jobs.append(job)
         with self._slots_lock:
@@ -162,17 +160,16 @@ class Runner:
             _end_process_group()
 
     def _run_plain(self, job: _Job) -> Settlement:
-        # An interrupt comes at most once, and only while `thread_id` is set. So it is raised within
-        # the outer `try`, and never in the code that reports the job or runs the next.
+        # An interrupt comes only between `enter` and `leave`. So it is raised within the outer
+        # `try`, and never in the code that reports the job or runs the next.
         settlement = None
         try:
             try:
-                job.thread_id = threading.get_ident()
+                job.thread.enter()
                 settlement = contextvars.Context().run(_attempts.call, job.handler, job)
             finally:
-                _leave_thread(job)
+                job.thread.leave()
         except BaseException as error:  # noqa: BLE001 - even `sys.exit` fails only its own job
-            job.thread_id = None
             settlement = settlement or _attempts.fail(job, error)
         return settlement
 
@@ -203,25 +200,18 @@ class Runner:
     def _interrupt(self, job: _Job) -> None:
         if job.handler.is_async:
             # The task has been canceled already. What is left to show is that the loop still turns.
-            self._loop.call_soon_threadsafe(self._tell, "interrupted", job.number)
+            self._loop.call_soon_threadsafe(self._tell, "alive", job.number)
             return
-        with job.thread_lock:
-            # A task that has noticed is cleaning up, which an exception would cut short.
-            if job.thread_id is not None and not job._has_noticed:
-                thread, exception = ctypes.c_ulong(job.thread_id), ctypes.py_object(Canceled)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
-        self._tell("interrupted", job.number)
+        self._tell("alive", job.number)
+        # A task that has noticed is cleaning up, which an exception would cut short.
+        arguments = [lambda: not job._has_noticed, lambda: self._tell("interrupted")]
+        threading.Thread(target=job.thread.interrupt, args=arguments, daemon=True).start()
 
     def _tell(self, *message: object) -> None:
         data = line(*message)
         # Without its supervisor the process is about to be killed, so there is nobody to tell.
         with self._channel_lock, contextlib.suppress(ConnectionError):
             self._channel.sendall(data)
-
-
-def _leave_thread(job: _Job) -> None:
-    with job.thread_lock:
-        job.thread_id = None
 
 
 def _end_process_group() -> NoReturn:

@@ -16,15 +16,13 @@ from .._server import Server
 from .._steps import Steps, run_async
 from . import set_up_logging
 from .crew import Crew
-from .held import HeldJob
+from .held import TICK, HeldJob
 from .loading import Description
 from .options import WorkOptions
 from .reporter import Reporter
 
 log = logging.getLogger("millpond.worker")
 
-# How often deadlines are looked at.
-_TICK = 0.05
 # A receive that is dropped as it is answered costs its jobs an attempt. So each waits only briefly,
 # and a worker that drains lets its last one end.
 _WAIT = 1
@@ -45,6 +43,8 @@ def work(options: WorkOptions) -> int:
 class Supervisor:
     _server: Server
     _reporter: Reporter
+    _finisher: Reporter
+    """Reports the jobs that their tasks have finished in SQL. An open transaction can hold it up."""
 
     def __init__(self, options: WorkOptions) -> None:
         self._options = options
@@ -55,7 +55,7 @@ class Supervisor:
         self._suspects: deque[HeldJob] = deque()
         self._may_have_room = asyncio.Event()
         self._receiving: asyncio.Task[None] | None = None
-        self._reporting: asyncio.Task[None] | None = None
+        self._reporting: list[asyncio.Task[None]] = []
         self._is_draining = False
         self._stop_jobs_at: float | None = None
         self._status = 0
@@ -66,12 +66,13 @@ class Supervisor:
             loop.add_signal_handler(number, self._on_signal)
         while not (self._is_draining and self._crew.has_ended):
             self._tick(time.monotonic())
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(TICK)
         if self._receiving:
             await asyncio.wait([self._receiving], timeout=_WAIT + 2)
             give_up_at = time.monotonic() + _TIME_TO_SETTLE
-            while self._reporter.unsettled and time.monotonic() < give_up_at:
-                await asyncio.sleep(_TICK)
+            reporters = self._reporter, self._finisher
+            while any(it.unsettled for it in reporters) and time.monotonic() < give_up_at:
+                await asyncio.sleep(TICK)
             if count := self._reporter.unsettled:
                 log.error("could not settle the last jobs, so %d may run again", count)
                 return 1
@@ -83,11 +84,13 @@ class Supervisor:
         url, token, ca_cert = description["login"]
         self._server = Server(url, token, ca_cert, retry_for=0)
         self._reporter = Reporter(self._server, is_busy=lambda: self._crew.is_busy)
-        self._reporting = self._in_background(self._reporter.run())
+        self._finisher = Reporter(self._server, is_busy=lambda: True, persists=False)
+        self._reporting = [self._in_background(it.run()) for it in (self._reporter, self._finisher)]
         self._receiving = self._in_background(self._serve(description))
 
     def on_ended(self, job: HeldJob, settlement: Settlement) -> None:
-        self._reporter.settle(job, settlement)
+        self._reporter.forget(job)
+        (self._finisher if job.is_finishing else self._reporter).settle(job, settlement)
 
     def on_change(self) -> None:
         now = time.monotonic()
@@ -192,6 +195,17 @@ class Supervisor:
             needs_spare = job.is_suspect and self._options.concurrency > 1
             (self._suspects if needs_spare else self._waiting).append(job)
         self.on_change()
+        self._give_back_last_attempts(now)
+
+    def _give_back_last_attempts(self, now: float) -> None:
+        """Keeps no job waiting that would be dead, without having run, if the worker were killed."""
+        waiting, self._waiting = self._waiting, deque()
+        for job in waiting:
+            if job.is_last_attempt and job.can_start(now):
+                self._reporter.settle(job, RELEASE)
+                self._crew.stop_taking_ahead(now)
+            else:
+                self._waiting.append(job)
 
     async def _persist(self, call: Callable[[], Steps[None]]) -> None:
         """Makes a call, again and again while the server is away, unless the worker is draining."""

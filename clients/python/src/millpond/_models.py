@@ -1,0 +1,61 @@
+"""Turns pydantic's models into JSON and back, without importing pydantic."""
+
+import json
+import typing
+from typing import Any
+
+
+def load(kind: Any, values: object) -> Any:
+    # A strict model takes a date as text only from JSON.
+    return kind.model_validate_json(json.dumps(values))
+
+
+def dump(kind: Any, model: Any) -> Any:
+    values = model.model_dump(mode="json", by_alias=True, round_trip=True, exclude=_unset(model))
+    # Pydantic writes a SecretStr as asterisks, for one, and the task would then get those.
+    if _contents(load(kind, values)) != _contents(model):
+        raise TypeError(
+            f"this {kind.__name__} would not be read back from its JSON as it is; look for a "
+            "secret, an excluded field, a field of type Any, or a validator that changes its value"
+        )
+    return values
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(type(value), "model_fields")
+
+
+def _unset(value: Any) -> dict[Any, Any]:
+    """Returns pydantic's `exclude` for the fields that were left at their defaults, at any depth.
+
+    Those are then unset in the task too, where `exclude_unset` may rely on it. A default from a
+    factory is sent, since it could differ there. So is a Literal, which tells models apart.
+    """
+    if getattr(value, "__pydantic_root_model__", False):
+        return _unset(value.root)
+    unset = {}
+    if _is_model(value):
+        for name, field in type(value).model_fields.items():
+            is_default = (
+                name not in value.model_fields_set and getattr(value, name) == field.default
+            )
+            if is_default and typing.get_origin(field.annotation) is not typing.Literal:
+                unset[name] = True
+    return {key: within for key, part in _parts(value).items() if (within := _unset(part))} | unset
+
+
+def _contents(value: Any) -> object:
+    """Returns what has to be equal in two models: all their fields, and not what is private."""
+    parts = {key: _contents(part) for key, part in _parts(value).items()}
+    if _is_model(value):
+        return type(value), parts
+    return parts or value
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if _is_model(value):
+        fields = {name: getattr(value, name) for name in type(value).model_fields}
+        return fields | (value.model_extra or {})
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,50 @@
+"""Raises `Canceled` in the thread of a plain task that has not stopped by itself.
+
+Such an exception can come between any two instructions, and so can leave a lock held that the
+thread has just taken. Two things limit that harm. It is never raised within the standard library's
+modules that take locks for everybody, and a process in which it has been raised is replaced.
+"""
+
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from .._errors import Canceled
+
+_TAKERS_OF_LOCKS = frozenset(
+    ["asyncio", "concurrent", "importlib", "logging", "queue", "threading"]
+)
+_RETRY_PAUSE = 0.005
+
+
+class Interruptible:
+    """The stretch of a thread's life in which it runs one task. It is interrupted once at most."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._thread_id: int | None = None
+
+    def enter(self) -> None:
+        self._thread_id = threading.get_ident()
+
+    def leave(self) -> None:
+        """Ends the stretch. An interrupt that is on its way is raised before this returns."""
+        with self._lock:
+            self._thread_id = None
+
+    def interrupt(self, is_wanted: Callable[[], bool], on_raised: Callable[[], None]) -> None:
+        """Raises the exception in the thread as soon as that is safe, while `is_wanted`."""
+        while True:
+            with self._lock:
+                if self._thread_id is None or not is_wanted():
+                    return
+                # This thread has the interpreter lock, so the other stays where it is seen.
+                module = sys._current_frames()[self._thread_id].f_globals.get("__name__", "")
+                if module.partition(".")[0] not in _TAKERS_OF_LOCKS:
+                    thread, exception = ctypes.c_ulong(self._thread_id), ctypes.py_object(Canceled)
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
+                    break
+            time.sleep(_RETRY_PAUSE)
+        on_raised()
