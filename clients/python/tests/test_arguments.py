@@ -68,6 +68,10 @@ class Patch(pydantic.BaseModel):
     more: "dict[str, list[Patch]]" = {}
 
 
+class Renamed(pydantic.BaseModel):
+    user_id: int = pydantic.Field(serialization_alias="userId")
+
+
 class Hidden(pydantic.BaseModel):
     cost: int = pydantic.Field(0, exclude=True)
 
@@ -127,6 +131,7 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
         (timedelta, timedelta(days=1, microseconds=5)),
         (Decimal, Decimal("0.10")),
         (Counted, COUNTED),
+        (Renamed, Renamed(user_id=1)),
         (list[Cat] | list[Line], [Line("a", Decimal(1))]),
         (Path, Path("/a/b")),
         (UserId, 7),
@@ -165,7 +170,7 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
         (list[Cat] | list[Dog], [Dog("rex")], "would be read back as .Cat"),
         (Cat | dict[str, str], {"name": "rex"}, "would be read back as Cat"),
         (str | UUID, uuid4(), "would be read back as '"),
-        (Hidden, Hidden(cost=3), "would not be read back"),
+        (Hidden, Hidden(cost=3), "cost.. would change"),
         (Seeded, Seeded(1), "has an InitVar"),
         (Page[Cat], Page([]), "is generic"),
         (Any, [{1: 2}], "the key 1 would arrive as text"),

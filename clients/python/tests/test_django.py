@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from tests.servers import Server
+import psycopg
+import pytest
+from tests.servers import TIMEOUT, Server
 
 SITE = Path(__file__).parent / "django_site"
 
@@ -20,3 +22,21 @@ def test_the_backend_and_its_worker(new_database, start):
 
         unnamed = start("manage.py", "millpond_work", "--backend", "direct", **site)
         assert unnamed.wait() == 1 and "give --queues" in unnamed.output
+
+
+@pytest.mark.parametrize("task", ["backend_pid", "backend_pid_async"])
+def test_millponds_own_tasks_recover_from_a_dropped_connection(
+    new_database, client, server, start, task
+):
+    database = new_database()
+    site = {"cwd": SITE, "DATABASE": database, "DJANGO_SETTINGS_MODULE": "settings"}
+    start("-m", "millpond", "work", "native", "--concurrency", "1", MILLPOND_URL=server.url, **site)
+
+    def backend_pid():
+        sent = client.send("native", {}, headers={"task": task})
+        return client.message("native", sent.id, wait=TIMEOUT).result
+
+    first = backend_pid()
+    with psycopg.connect(database) as conn:
+        conn.execute("select pg_terminate_backend(%s, 10000)", [first])
+    assert backend_pid() not in (first, None)

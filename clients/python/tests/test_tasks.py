@@ -62,6 +62,8 @@ def test_options_travel_with_the_job(pond):
     "options, error",
     [
         ({"countdown": 5}, "use delay"),
+        ({"bind": True}, "use millpond.current_job"),
+        ({"after": 7}, "7 is not a bundle"),
         ({"max_atempts": 5}, "use max_attempts"),
         ({"delay": "soon"}, "`delay` is 'soon', which is not a duration"),
         ({"delay": -1}, "not a duration"),
@@ -82,9 +84,58 @@ def test_a_task_needs_a_name_of_its_own_and_named_arguments():
         app.task(lambda *numbers: None)
 
 
+def test_celerys_habits_get_advice(pond):
+    for slip, advice in [
+        (lambda: square.delay(1), "use send"),
+        (lambda: square.send(1).get(), "use result"),
+        (lambda: square.send(1).result(), r"call `pond.run\(\)` first"),
+        (lambda: square.schedule(30), "give a cron expression"),
+        (lambda: app.task("named"), "by keyword"),
+        (lambda: pond.sent(square.function), "is not a task"),
+    ]:
+        with pytest.raises((AttributeError, RuntimeError, TypeError), match=advice):
+            slip()
+
+
+def test_a_task_cannot_wait_for_another_for_ever(pond):
+    @app.task
+    def waits() -> None:
+        square.send(1).result()
+
+    waits.options(max_attempts=1).send()
+    with pytest.raises(millpond.JobFailed, match="can fill all of a worker's slots"):
+        pond.run()
+
+
+def test_a_hook_is_around_each_job(pond):
+    hooked, seen = millpond.App(), []
+
+    @hooked.around_each_job
+    def note(job):
+        try:
+            yield
+        except ZeroDivisionError:
+            seen.append(f"{job.task} failed")
+            return
+        seen.append(f"{job.task} ended")
+
+    @hooked.task
+    def plain() -> None: ...
+
+    @hooked.task(max_attempts=1)
+    async def divide() -> float:
+        return 1 / 0
+
+    plain.send()
+    failing = divide.send()
+    pond.run(allow_dead=True)
+    assert failing.status().state == "dead", "the hook has swallowed the error, to no effect"
+    assert seen == ["plain ended", "divide failed"]
+
+
 def test_a_result_is_waited_for(pond):
     job, dead = square.send(3), square.send(-1)
-    with pytest.raises(millpond.ResultTimeout, match="still ready; `millpond why parts`"):
+    with pytest.raises(millpond.ResultTimeout, match="still ready: .*worker"):
         job.result("10ms")
     pond.run(allow_dead=True)
     assert square.job(job.id).result() == asyncio.run(job.result_async()) == square(3) == Part(9)

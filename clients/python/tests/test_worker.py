@@ -58,18 +58,14 @@ def test_jobs_that_were_taken_ahead_are_given_back_when_a_slow_one_blocks_them(w
     assert outcomes(behind[0]) == ["done"]
 
 
-def test_a_job_on_its_last_attempt_is_not_kept_waiting(work, client, tmp_path):
+def test_a_job_on_its_last_attempt_is_not_kept_waiting(work, client):
     """If it were, a killed worker would leave it dead without its ever having run."""
     with tasks.app.batch():
-        for number in range(2000):
-            tasks.echo.send(number)
-        last = [tasks.hold.options(max_attempts=1).send(tmp_path / "never") for _ in range(50)]
-    work("--concurrency", "2")
-    # Progress is reported within 0.2 s, which is before any waiting job is given back for its age.
-    pid_of(last[0])
-    assert (
-        sum(it.raw["max_attempts"] == 1 for it in client.messages("default", state="leased")) <= 2
-    )
+        for number in range(1000):
+            tasks.echo.options(max_attempts=None if number % 50 else 1).send(number)
+    worker = work("--concurrency", "2", "--log-level", "debug")
+    eventually(lambda: "which is on its last attempt and has no slot" in worker.output)
+    eventually(lambda: not any(client.queue("default")["counts"].values()))
 
 
 def test_the_jobs_of_a_killed_worker_run_side_by_side_again(work):
@@ -335,6 +331,11 @@ def test_schedules_follow_the_code(work, client, tmp_path):
         ("by-hand", "@daily"),
         ("us", "@weekly"),
     ]
+
+    (tmp_path / "other.py").write_text(SCHEDULED)
+    other = work(app="other", cwd=tmp_path)
+    eventually(lambda: "the schedule 'us' of scheduled:app is not one of" in other.output)
+    assert client.schedule("us")
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, TypeVar, overload
 
-from ._attempts import Handler
+from ._attempts import Handler, Hook
 from ._batches import Batch, Bundle
 from ._client import AsyncClient, Client
 from ._options import TaskOptions
+from ._running import RunningJob
 from ._schedules import Schedule
 from ._task import Task
 from ._times import Duration
@@ -55,6 +57,7 @@ class App:
         self.tasks: dict[str, Task[..., Any, Any]] = {}
         self._server = self.client._server
         self._schedules: list[Schedule[...]] = []
+        self._hooks: list[Hook] = []
         App._all[self] = None
 
     @overload
@@ -81,6 +84,9 @@ class App:
         Jobs find their task by its `name`, which by default is that of the function.
         """
 
+        if function is not None and not callable(function):
+            raise TypeError(f"give a task's name by keyword, as in @app.task(name={function!r})")
+
         def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
             named = name or function.__name__
             earlier = self.tasks.get(named)
@@ -90,10 +96,16 @@ class App:
                     f"{_place(function)} and {_place(earlier.function)} are both the task "
                     f"{named!r}; give one of them another `name`"
                 )
-            self.tasks[named] = Task(self._server, self._schedules, function, named, queue, options)
+            self.tasks[named] = Task(
+                self._server, self._schedules, self._hooks, function, named, queue, options
+            )
             return self.tasks[named]
 
         return declare(function) if function else declare
+
+    def around_each_job(self, hook: Callable[[RunningJob], Iterator[object]]) -> None:
+        """Declares a generator within which each job runs, as with `contextlib.contextmanager`."""
+        self._hooks.append(contextlib.contextmanager(hook))
 
     def batch(self, *, conn: object = None) -> Batch:
         """Returns a context that sends all the jobs of its block in one request, or on `conn`."""

@@ -1,11 +1,13 @@
 """Runs one attempt of a job, and decides how it is settled. Workers and tests share this."""
 
+import contextlib
 import logging
 import os
 import traceback
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from . import _tracing
+from . import _django_connections, _tracing
 from ._errors import Dead, Retry, Snooze, UnknownTask
 from ._running import RunningJob, running
 from ._server import to_json
@@ -20,11 +22,17 @@ _MOST_ERROR_CHARACTERS = 1 << 16
 _UNKNOWN_TASK_DELAY = 5
 
 
+Hook = Callable[[RunningJob], contextlib.AbstractContextManager[object]]
+
+
 class Handler(Protocol):
     """What runs the jobs of one task."""
 
     @property
     def is_async(self) -> bool: ...
+
+    @property
+    def _hooks(self) -> Sequence[Hook]: ...
 
     def _call(self, job: RunningJob) -> Any:
         """Calls the task's function with the job's arguments."""
@@ -64,13 +72,20 @@ def entry(queue: str, receipt: str, fields: str) -> str:
 def call(handler: Handler, job: RunningJob) -> Settlement:
     """Runs a plain task in a context of its own, and returns its ack, or raises what it raises."""
     _enter(handler, job)
-    with _tracing.span(job.task, job.queue, job.id, job.headers):
+    with _Surroundings() as stack:
+        if _django_connections.are_in_use():
+            _django_connections.close_old()
+            stack.callback(_django_connections.close_old)
+        _enter_hooks(stack, handler, job)
         return _succeed(handler, job, handler._call(job))
 
 
 async def call_async(handler: Handler, job: RunningJob) -> Settlement:
     _enter(handler, job)
-    with _tracing.span(job.task, job.queue, job.id, job.headers):
+    if _django_connections.are_in_use():
+        await _django_connections.close_old_async()
+    with _Surroundings() as stack:
+        _enter_hooks(stack, handler, job)
         return _succeed(handler, job, await handler._call(job))
 
 
@@ -78,6 +93,24 @@ def _enter(handler: Handler, job: RunningJob) -> None:
     job._raise_if_canceled()
     job._dump_result = handler._dump_result
     running.set(job)
+
+
+class _Surroundings:
+    """The span and the hooks around a task. A hook that swallows an error does not get it acked."""
+
+    def __enter__(self) -> contextlib.ExitStack:
+        self._stack = contextlib.ExitStack()
+        return self._stack
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.__exit__(*error)
+
+
+def _enter_hooks(stack: contextlib.ExitStack, handler: Handler, job: RunningJob) -> None:
+    if _tracing.is_in_use():
+        stack.enter_context(_tracing.span(job.task, job.queue, job.id, job.headers))
+    for hook in handler._hooks:
+        stack.enter_context(hook(job))
 
 
 def _succeed(handler: Handler, job: RunningJob, result: object) -> Settlement:
@@ -104,7 +137,7 @@ def fail(job: RunningJob, error: BaseException) -> Settlement:
     if isinstance(error, Snooze):
         return release(error.seconds)
     if isinstance(error, UnknownTask):
-        return _pass_on(job)
+        return _pass_on(job, error.__cause__)
     # The frames above the task's own are the same for every job, and tell its author nothing.
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
@@ -125,7 +158,7 @@ def fail(job: RunningJob, error: BaseException) -> Settlement:
     return nack(text, ',"dead":true' * is_dead)
 
 
-def _pass_on(job: RunningJob) -> Settlement:
+def _pass_on(job: RunningJob, cause: BaseException | None) -> Settlement:
     """Leaves a job to a worker that has its task, such as this one after a deploy.
 
     A nack shows the reason with the job, but uses up an attempt. So only the first few attempts end
@@ -133,6 +166,7 @@ def _pass_on(job: RunningJob) -> Settlement:
     """
     if job.task:
         error = f"this worker has no task {job.task!r}; deploy its code, and import it with the app"
+        error += f" ({cause})" if cause else ""
     else:
         error = "the job has no header `task`, so this worker cannot tell what to run"
     log.warning("job %r of queue %r will be retried: %s", job.id, job.queue, error)

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from . import _celery
 from ._errors import JobCanceled, JobFailed, NotFound, ResultTimeout, Unavailable
 from ._replies import Message, Sent, read_message
+from ._running import running
 from ._server import Server, path
 from ._steps import Steps, run, run_async
 from ._times import Duration, seconds
@@ -29,6 +31,11 @@ class Job(Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"<Job {self._sent.id if self._sent else 'not yet sent'} of {self._task}>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise _celery.no_attribute("Job", name)
 
     @property
     def id(self) -> str:
@@ -81,9 +88,9 @@ class Job(Generic[R_co]):
             raw = yield from self._server.call("GET", route, wait=wait, retry_for=retry_for)
         except NotFound:
             raise NotFound(
-                f"queue {self.queue!r} has no job {self.id!r}. Its transaction may not have "
-                "committed. Or it has ended and is no longer kept: by default that is a day after "
-                "a job with a result, and 1,000 jobs after one without; set `keep_finished` for more"
+                f"queue {self.queue!r} has no job {self.id!r}. It may have been sent to another queue, "
+                "or in a transaction that has not committed. Or it has ended and is no longer kept: "
+                "by default, a job with a result stays for a day, and one without for 1,000 more jobs"
             ) from None
         message = read_message(self.queue, raw)
         if message.headers.get("task") != self._task:
@@ -91,6 +98,15 @@ class Job(Generic[R_co]):
         return message
 
     def _result(self, timeout: Duration | None) -> Steps[R_co]:
+        if timeout is None and running.get():
+            raise RuntimeError(
+                "tasks that wait for other jobs can fill all of a worker's slots, and then wait for "
+                "ever; send the rest of the work `after` a bundle, or give `result` a timeout"
+            )
+        if timeout is None and not self._server.actual.has_workers():
+            message = yield from self._status()
+            if message.state not in ("done", "dead", "canceled"):
+                raise RuntimeError(f"{self!r} has not ended; in a test, call `pond.run()` first")
         left = float("inf") if timeout is None else seconds("timeout", timeout)
         ends = time.monotonic() + left
         while True:
@@ -120,7 +136,8 @@ class Job(Generic[R_co]):
         if message.last_error:
             hint = f". Its last attempt failed: {message.last_error}"
         else:
-            hint = f"; `millpond why {self.queue}` says why" * (message.state != "leased")
+            waiting = message.raw.get("waiting")
+            hint = f": {waiting['detail']}" if waiting else ""
         raise ResultTimeout(f"{job} is still {message.state}{hint}")
 
     def _cancel(self) -> Steps[bool]:

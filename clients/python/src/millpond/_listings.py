@@ -39,5 +39,9 @@ def results(server: Server, bundles: Iterable[str], kind: Any) -> Steps[list[Any
     loaded: list[Any] = []
     for bundle in bundles:
         all_members = yield from members(server, bundle)
-        loaded += (load(member.result) for member in all_members if member.state == "done")
+        for member in all_members:
+            try:
+                loaded += [load(member.result)] if member.state == "done" else []
+            except TypeError as error:
+                raise TypeError(f"the result of the member {member.id!r}: {error}") from None
     return loaded

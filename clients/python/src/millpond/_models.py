@@ -11,14 +11,22 @@ def load(kind: Any, values: object) -> Any:
 
 
 def dump(kind: Any, model: Any) -> Any:
-    values = model.model_dump(mode="json", by_alias=True, round_trip=True, exclude=_unset(model))
-    # Pydantic writes a SecretStr as asterisks, for one, and the task would then get those.
-    if _contents(load(kind, values)) != _contents(model):
-        raise TypeError(
-            f"this {kind.__name__} would not be read back from its JSON as it is; look for a "
-            "secret, an excluded field, a field of type Any, or a validator that changes its value"
-        )
-    return values
+    unset, problem = _unset(model), ""
+    # A field's alias for writing need not be one that it is read by.
+    for by_alias in True, False:
+        values = model.model_dump(mode="json", by_alias=by_alias, round_trip=True, exclude=unset)
+        try:
+            loaded = _parts(load(kind, values))
+        except ValueError as error:
+            problem = problem or str(error)
+            continue
+        # Pydantic writes a SecretStr as asterisks, for one, and the task would then get those.
+        parts = _parts(model).items()
+        changed = [name for name, part in parts if _contents(part) != _contents(loaded.get(name))]
+        if not changed:
+            return values
+        problem = f"{changed} would change, as a secret, an excluded field or an Any can"
+    raise TypeError(f"this {kind.__name__} would not be read back from its JSON: {problem}")
 
 
 def _is_model(value: object) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
+from . import _celery
 from ._server import to_json
 from ._times import Duration, format_time, seconds
 
@@ -71,16 +72,6 @@ class JobOptions(TaskOptions, total=False):
 _NAMES = sorted(JobOptions.__optional_keys__)
 _DURATIONS = frozenset(["timeout", "lease", "delay", "ttl", "max_delay"])
 _TYPES = {"priority": int, "max_attempts": int, "key": str, "id": str}
-_CELERY_NAMES = {
-    "countdown": "delay",
-    "eta": "deliver_at",
-    "expires": "ttl",
-    "max_retries": "max_attempts",
-    "retry_backoff": "backoff",
-    "soft_time_limit": "timeout",
-    "task_id": "id",
-    "time_limit": "timeout",
-}
 
 
 def to_wire(options: Mapping[str, Any]) -> Wire:
@@ -88,8 +79,9 @@ def to_wire(options: Mapping[str, Any]) -> Wire:
     wire: Wire = {}
     for name, value in options.items():
         if name not in _NAMES:
-            near = difflib.get_close_matches(name, _NAMES, 1) or [", ".join(_NAMES)]
-            raise TypeError(f"there is no option `{name}`; use {_CELERY_NAMES.get(name, near[0])}")
+            near = difflib.get_close_matches(name, [*_NAMES, "queue", "conn"], 1)
+            advice = _celery.OPTIONS.get(name) or (near[0] if near else f"one of {_NAMES}")
+            raise TypeError(f"there is no option `{name}`; use {advice}")
         if value is None:
             continue
         if name in _DURATIONS:
@@ -105,9 +97,10 @@ def to_wire(options: Mapping[str, Any]) -> Wire:
         elif name == "bundle":
             value = _name_of(value)
         elif name == "after":
-            bundles = [value] if isinstance(value, str) or hasattr(value, "is_empty") else value
+            is_several = isinstance(value, Iterable) and not isinstance(value, str)
+            names = [(_name_of(it), it) for it in (value if is_several else [value])]
             # The server does not know a bundle that has had no member.
-            value = [_name_of(it) for it in bundles if isinstance(it, str) or not it.is_empty]
+            value = [name for name, it in names if isinstance(it, str) or not it.is_empty]
         wire[name] = value
     if wire.get("after") == []:
         del wire["after"]
@@ -122,7 +115,13 @@ def backoff(bounds: tuple[Duration, Duration]) -> dict[str, float]:
 
 
 def _name_of(bundle: str | Named) -> str:
-    return bundle if isinstance(bundle, str) else bundle.name
+    if isinstance(bundle, str):
+        return bundle
+    if not hasattr(bundle, "is_empty"):
+        raise TypeError(
+            f"{bundle!r} is not a bundle; send it `with app.bundle() as step:`, and give `after=step`"
+        )
+    return bundle.name
 
 
 class NewMessage:

@@ -51,6 +51,9 @@ class _StandIn(Server):
     def takes_connections(self) -> bool:
         return self._is_on_postgres
 
+    def has_workers(self) -> bool:
+        return False
+
     def note_sent(self, queue: str, id: str, meant_for: Server) -> None:
         self.sent[queue, id] = meant_for
 
@@ -81,30 +84,32 @@ class Pond:
     def __exit__(self, *_: object) -> None:
         self._clean_up.close()
 
-    def sent(self, task: Task[..., Any, Any] | str | None = None) -> list[SentJob]:
-        """Returns the jobs that this process has sent, or those of one task, in order.
+    def sent(self, task: object = None) -> list[SentJob]:
+        """Returns the jobs that this process has sent, in order; or those of one task or task's name.
 
         A job whose transaction has not committed is left out.
         """
+        # Django's tasks go by their `module_path`.
+        wanted = task.name if isinstance(task, Task) else getattr(task, "module_path", task)
+        if not isinstance(wanted, str | None):
+            raise TypeError(f"{task!r} is not a task; give one that is declared, or its name")
+        load = task._signature.load_arguments if isinstance(task, Task) else json.loads
         jobs = []
         for queue, id in list(self._server.sent):
             with contextlib.suppress(NotFound):
                 message = self.client.message(queue, id)
-                name = message.headers.get("task")
-                if name and isinstance(task, Task) and name == task.name:
-                    jobs.append(
-                        SentJob(name, task._signature.load_arguments(message.body), message)
-                    )
-                elif name and task in (None, name):
-                    jobs.append(SentJob(name, message.json(), message))
+                if (name := message.headers.get("task")) and wanted in (None, name):
+                    jobs.append(SentJob(name, load(message.body), message))
         return jobs
 
-    def run(self, *, allow_dead: bool = False, limit: int = 10_000) -> int:
+    def run(self, *, allow_dead: bool = False, limit: int = 1000) -> int:
         """Runs jobs one by one in this thread until none is left, and returns how many attempts ran.
 
         When no job is ready, the one that is due next runs at once. So delays and backoff take no
         time. If a job ends up dead, this raises `JobFailed` from its last error, unless `allow_dead`.
         """
+        if asyncio._get_running_loop():
+            raise RuntimeError("in an async test, use `await pond.run_async()`")
         count = 0
         with contextlib.closing(asyncio.new_event_loop()) as loop:
             try:
@@ -124,7 +129,7 @@ class Pond:
         self._raise_for_dead_jobs(allow_dead)
         return count
 
-    async def run_async(self, *, allow_dead: bool = False, limit: int = 10_000) -> int:
+    async def run_async(self, *, allow_dead: bool = False, limit: int = 1000) -> int:
         """Is `run` for an async test. Async tasks run in the test's loop, and plain ones in a thread."""
         count = 0
         for count, (job, handler) in enumerate(self._jobs(limit), 1):

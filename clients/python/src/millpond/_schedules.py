@@ -61,13 +61,8 @@ def apply(
             marks = {_APP: app, _DIGEST: digest}
             if name not in stored or not marks.items() <= _headers(stored[name]).items():
                 yield from _set(server, name, request, marks)
-        for name, schedule in stored.items():
-            # Two projects can both be `tasks:app`, but they cannot share a queue.
-            is_ours = _headers(schedule).get(_APP) == app and schedule["queue"] in queues
-            if is_ours and name not in declared:
-                with contextlib.suppress(NotFound):
-                    yield from server.call("DELETE", path("schedules", name))
-                    log.info("deleted the schedule %r, which the app no longer declares", name)
+        for name in stored.keys() - declared.keys():
+            yield from _prune(server, app, queues, stored[name])
     except Forbidden as error:
         raise Forbidden(
             f"the app's schedules have changed, but {error}. Run `python -m millpond schedule "
@@ -84,6 +79,24 @@ def _set(
     except InvalidRequest as error:
         raise InvalidRequest(f"schedule {name!r}: {error}") from None
     log.info("set the schedule %r", name)
+
+
+def _prune(
+    server: Server, app: str, queues: Collection[str], schedule: Mapping[str, Any]
+) -> Steps[None]:
+    """Deletes a schedule that the app does not declare, if it is certain that it once did.
+
+    That takes both the app's name and one of its queues, since two projects can share either.
+    """
+    name, declarer = schedule["name"], _headers(schedule).get(_APP)
+    signs = [declarer == app, declarer is not None and schedule["queue"] in queues]
+    if all(signs):
+        with contextlib.suppress(NotFound):
+            yield from server.call("DELETE", path("schedules", name))
+            log.info("deleted the schedule %r, which the app no longer declares", name)
+    elif any(signs):
+        advice = "Unless it is another project's, delete it with `millpond schedule delete`"
+        log.warning("the schedule %r of %s is not one of this app's. %s", name, declarer, advice)
 
 
 def _headers(schedule: Mapping[str, Any]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import re
 import ssl
 import time
 from typing import Any, ClassVar, NamedTuple
@@ -93,6 +94,10 @@ class Server:
         """Returns whether what is given a `conn` goes through that. Only a stand-in says no."""
         return True
 
+    def has_workers(self) -> bool:
+        """Returns whether a job can end while the caller waits. Only a stand-in says no."""
+        return True
+
     def note_sent(self, queue: str, id: str, meant_for: "Server") -> None:
         """Lets a stand-in know which jobs were sent, in which order, and by which app."""
 
@@ -130,6 +135,10 @@ class Server:
                         f"the certificate of {endpoint} is not trusted ({error}); name the "
                         "certificate of its issuer in MILLPOND_CA_CERT"
                     ) from None
+                if getattr(error.__cause__, "reason", None) == "WRONG_VERSION_NUMBER":
+                    raise Error(
+                        f"{endpoint} does not speak TLS; begin its URL with http://"
+                    ) from None
                 may_be_done |= not isinstance(error, NotSent)
                 cause = f"cannot reach {endpoint} ({error}); start `millpond serve`, or set "
                 cause += "MILLPOND_URL to where it runs"
@@ -160,9 +169,11 @@ class Endpoint:
     def __init__(self, login: Login) -> None:
         url = urlsplit(login.url)
         if url.scheme not in ("http", "https") or not url.hostname:
+            # A password can stand before an "@", or in a connection string's pairs.
+            shown = re.sub(r".*@|\S*=.*", "…", login.url, flags=re.DOTALL)
             raise ValueError(
-                f"millpond's URL has to be that of a server, such as {DEFAULT_URL}; run `millpond "
-                "serve` on your directory or database, and set MILLPOND_URL to its address"
+                f"millpond's URL ({shown!r}) has to be that of a server, such as {DEFAULT_URL}; run "
+                "`millpond serve` on your directory or database, and give its address"
             )
         is_tls = url.scheme == "https"
         tls = ssl.create_default_context(cafile=login.ca_cert) if is_tls else None

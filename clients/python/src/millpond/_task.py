@@ -9,7 +9,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar
 
-from . import _batches, _sending
+from . import _batches, _celery, _sending
+from ._attempts import Hook
 from ._job import Job
 from ._options import JobOptions, Wire, to_wire
 from ._replies import Sent, body_of
@@ -35,6 +36,7 @@ class Task(Generic[P, R_co, C_co]):
         self,
         server: Server,
         schedules: list[Schedule[...]],
+        hooks: list[Hook],
         function: Callable[P, C_co],
         name: str,
         queue: str,
@@ -47,12 +49,18 @@ class Task(Generic[P, R_co, C_co]):
         self.is_async = inspect.iscoroutinefunction(function)
         self._server = server
         self._schedules = schedules
+        self._hooks = hooks
         self._signature = Signature(name, function)
         self._conn: object = None
         self._set_options(options)
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise _celery.no_attribute("Task", name)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C_co:
         return self.function(*args, **kwargs)
@@ -98,6 +106,11 @@ class Task(Generic[P, R_co, C_co]):
         With `overlap="skip"`, no job is sent while the last one is unfinished. The schedule's `name`
         is QUEUE.TASK by default, so a task with several schedules has to name them.
         """
+        if not isinstance(cron, str):
+            raise TypeError(
+                f"the schedule of task `{self.name}` is {cron!r}; give a cron expression, such as "
+                '"*/5 * * * *" for every five minutes, or "*/30 * * * * *" for every 30 seconds'
+            )
         name = name or f"{self.queue}.{self.name}"
         if any(other.name == name for other in self._schedules):
             raise ValueError(f"the app has a schedule {name!r} already; give this one a `name`")

@@ -5,6 +5,7 @@ _url = urlsplit(os.environ["DATABASE"])
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.postgresql",
+        "CONN_MAX_AGE": None,
         "HOST": _url.hostname,
         "PORT": _url.port,
         "USER": _url.username,

@@ -86,6 +86,7 @@ def test_the_fixture_runs_tasks_with_their_signals(pond):
         signal.connect(note)
     result = tasks.add.enqueue(2, 3)
     assert [it.task for it in pond.sent()] == ["shop.tasks.add"]
+    assert (len(pond.sent(tasks.add)), pond.sent(tasks.greet)) == (1, [])
     assert pond.run() == 1
     assert finished(result).return_value == 5
     assert seen == list(zip(order, ["READY", "RUNNING", "SUCCESSFUL"]))

@@ -9,6 +9,7 @@ import ctypes
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 from .._errors import Canceled
@@ -34,17 +35,21 @@ class Interruptible:
         with self._lock:
             self._thread_id = None
 
-    def interrupt(self, is_wanted: Callable[[], bool], on_raised: Callable[[], None]) -> None:
-        """Raises the exception in the thread as soon as that is safe, while `is_wanted`."""
+    def stack(self) -> str:
+        """Returns the innermost calls of the thread, or nothing if the stretch is over."""
+        frame = sys._current_frames().get(self._thread_id or 0)
+        return "".join(traceback.format_stack(frame, 8)).rstrip() if frame else ""
+
+    def interrupt(self, is_wanted: Callable[[], bool]) -> bool:
+        """Raises the exception in the thread as soon as that is safe, and returns whether it did."""
         while True:
             with self._lock:
                 if self._thread_id is None or not is_wanted():
-                    return
+                    return False
                 # This thread has the interpreter lock, so the other stays where it is seen.
                 module = sys._current_frames()[self._thread_id].f_globals.get("__name__", "")
                 if module.partition(".")[0] not in _TAKERS_OF_LOCKS:
                     thread, exception = ctypes.c_ulong(self._thread_id), ctypes.py_object(Canceled)
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, exception)
-                    break
+                    return True
             time.sleep(_RETRY_PAUSE)
-        on_raised()

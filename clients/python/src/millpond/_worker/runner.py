@@ -43,6 +43,7 @@ class _NoTask:
     """The handler of a job whose task the app does not have."""
 
     is_async = False
+    _hooks = ()
 
     def _call(self, job: RunningJob) -> NoReturn:
         raise UnknownTask
@@ -203,9 +204,14 @@ class Runner:
             self._loop.call_soon_threadsafe(self._tell, "alive", job.number)
             return
         self._tell("alive", job.number)
+        threading.Thread(target=self._interrupt_thread, args=[job], daemon=True).start()
+
+    def _interrupt_thread(self, job: _Job) -> None:
         # A task that has noticed is cleaning up, which an exception would cut short.
-        arguments = [lambda: not job._has_noticed, lambda: self._tell("interrupted")]
-        threading.Thread(target=job.thread.interrupt, args=arguments, daemon=True).start()
+        if not job._has_noticed and (stack := job.thread.stack()):
+            _attempts.log.warning("%s %s has to stop, and is at:\n%s", job.task, job.id, stack)
+            if job.thread.interrupt(is_wanted=lambda: not job._has_noticed):
+                self._tell("interrupted")
 
     def _tell(self, *message: object) -> None:
         data = line(*message)

@@ -202,6 +202,7 @@ class Supervisor:
         waiting, self._waiting = self._waiting, deque()
         for job in waiting:
             if job.is_last_attempt and job.can_start(now):
+                log.debug("giving back %s, which is on its last attempt and has no slot", job)
                 self._reporter.settle(job, RELEASE)
                 self._crew.stop_taking_ahead(now)
             else:

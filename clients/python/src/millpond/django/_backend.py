@@ -48,6 +48,14 @@ class Backend(BaseTaskBackend):
                 raise ImproperlyConfigured(
                     f"TASKS[{alias!r}] has the option {name!r}; use {_OPTIONS}"
                 )
+        if self.options.get("DATABASE") not in (None, *connections):
+            raise ImproperlyConfigured(
+                f"the DATABASE of TASKS[{alias!r}] is not a key of DATABASES"
+            )
+        try:
+            to_wire(self._options_of(None))
+        except (TypeError, ValueError) as error:
+            raise ImproperlyConfigured(f"in the OPTIONS of TASKS[{alias!r}], {error}") from None
         login = map(self.options.get, ("URL", "TOKEN", "CA_CERT"))
         self.app = _app(alias, frozenset(self.queues), *login)
 

@@ -1,11 +1,10 @@
-"""Runs Django's tasks for a worker, with the signals and the care of connections that Django expects."""
+"""Runs Django's tasks for a worker, with the signals that Django expects."""
 
 from __future__ import annotations
 
 import traceback
 from typing import Any
 
-from django.db import connections
 from django.utils import timezone
 
 from .._app import App
@@ -51,13 +50,6 @@ class DjangoApp(App):
         result = _jobs.result_of(self._alias, read_message(job.queue, job._delivery))
         now = timezone.now()
         _update(result, started_at=now, last_attempted_at=now)
-        _close_old_connections()
-        try:
-            return self._run(result, job)
-        finally:
-            _close_old_connections()
-
-    def _run(self, result: base.TaskResult[..., Any], job: RunningJob) -> Any:
         signals.task_started.send(self._sender, task_result=result)
         context = [base.TaskContext(task_result=result)] if result.task.takes_context else []
         try:
@@ -80,10 +72,3 @@ class DjangoApp(App):
 def _update(result: object, **fields: object) -> None:
     for name, value in fields.items():
         object.__setattr__(result, name, value)
-
-
-def _close_old_connections() -> None:
-    for connection in connections.all(initialized_only=True):
-        # In a test, a task runs within the test's own transaction.
-        if not connection.in_atomic_block:
-            connection.close_if_unusable_or_obsolete()
