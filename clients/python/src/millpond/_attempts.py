@@ -5,6 +5,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from types import TracebackType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from . import _django_connections, _tracing
@@ -102,8 +103,13 @@ class _Surroundings:
         self._stack = contextlib.ExitStack()
         return self._stack
 
-    def __exit__(self, *error: object) -> None:
-        self._stack.__exit__(*error)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._stack.__exit__(kind, error, trace)
 
 
 def _enter_hooks(stack: contextlib.ExitStack, handler: Handler, job: RunningJob) -> None:

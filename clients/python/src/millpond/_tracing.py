@@ -40,12 +40,10 @@ def span(task: str, queue: str, id: str, headers: Mapping[str, str]) -> Iterator
     }
     token = context.attach(propagate.extract(headers))
     try:
-        tracer = trace.get_tracer("millpond")
-        with tracer.start_as_current_span(
-            task, kind=trace.SpanKind.CONSUMER, attributes=attributes
-        ):
-            # A snooze is no failure, so the span does not see it.
-            with contextlib.suppress(Snooze):
-                yield
+        tracer, kind = trace.get_tracer("millpond"), trace.SpanKind.CONSUMER
+        current = tracer.start_as_current_span(task, kind=kind, attributes=attributes)
+        # A snooze is no failure, so the span does not see it. The caller raises it all the same.
+        with current, contextlib.suppress(Snooze):
+            yield
     finally:
         context.detach(token)
