@@ -65,11 +65,23 @@ class Patch(pydantic.BaseModel):
     email: str | None = None
     name: str | None = None
     token: UUID = pydantic.Field(default_factory=uuid4)
-    more: "dict[str, list[Patch]]" = {}
+    more: "dict[str, list[Patch]]" = pydantic.Field(default_factory=dict)
 
 
 class Renamed(pydantic.BaseModel):
     user_id: int = pydantic.Field(serialization_alias="userId")
+
+
+class Bird(pydantic.BaseModel):
+    wings: int = 2
+
+
+class Fish(pydantic.BaseModel):
+    fins: int = 4
+
+
+class Owner(pydantic.BaseModel):
+    pet: Bird | Fish
 
 
 class Hidden(pydantic.BaseModel):
@@ -131,6 +143,7 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
         (timedelta, timedelta(days=1, microseconds=5)),
         (Decimal, Decimal("0.10")),
         (Counted, COUNTED),
+        (Owner, Owner(pet=Fish())),
         (Renamed, Renamed(user_id=1)),
         (list[Cat] | list[Line], [Line("a", Decimal(1))]),
         (Path, Path("/a/b")),
@@ -171,6 +184,8 @@ def test_a_value_reaches_the_task_and_comes_back_as_it_was(pond):
         (Cat | dict[str, str], {"name": "rex"}, "would be read back as Cat"),
         (str | UUID, uuid4(), "would be read back as '"),
         (Hidden, Hidden(cost=3), "cost.. would change"),
+        (float | int, 2**60 + 1, "would be read back as 1.15"),
+        (list[int] | set[int], {1}, "would be read back as .1."),
         (Seeded, Seeded(1), "has an InitVar"),
         (Page[Cat], Page([]), "is generic"),
         (Any, [{1: 2}], "the key 1 would arrive as text"),

@@ -40,3 +40,11 @@ def test_millponds_own_tasks_recover_from_a_dropped_connection(
     with psycopg.connect(database) as conn:
         conn.execute("select pg_terminate_backend(%s, 10000)", [first])
     assert backend_pid() not in (first, None)
+
+
+def test_async_tasks_do_not_share_a_connection(new_database, client, server, start):
+    site = {"cwd": SITE, "DATABASE": new_database(), "DJANGO_SETTINGS_MODULE": "settings"}
+    start("-m", "millpond", "work", "native", MILLPOND_URL=server.url, **site)
+    jobs = [client.send("native", {}, headers={"task": "keeps_its_connection"}) for _ in range(2)]
+    pids = {client.message("native", sent.id, wait=TIMEOUT).result for sent in jobs}
+    assert len(pids - {None}) == 2

@@ -90,6 +90,7 @@ def test_celerys_habits_get_advice(pond):
         (lambda: square.send(1).get(), "use result"),
         (lambda: square.send(1).result(), r"call `pond.run\(\)` first"),
         (lambda: square.schedule(30), "give a cron expression"),
+        (lambda: app.around_each_job(total.function), "a plain `def` with one `yield`"),
         (lambda: app.task("named"), "by keyword"),
         (lambda: pond.sent(square.function), "is not a task"),
     ]:
@@ -201,6 +202,29 @@ def test_a_block_within_another_is_sent_with_that_one(pond):
     assert [it.arguments for it in pond.sent(square)] == [{"number": 1}, {"number": 2}]
     pond.run()
     assert job.result() == 4
+
+
+def test_no_job_is_lost_if_a_block_ends_while_one_within_it_is_sending(pond):
+    @app.task
+    def heavy(text: str) -> None: ...
+
+    async def send_within(started):
+        async with app.batch():
+            for _ in range(7):
+                await heavy.send_async("x" * 900_000)
+            started.set()
+
+    async def send():
+        started = asyncio.Event()
+        async with app.batch():
+            for _ in range(7):
+                await heavy.send_async("x" * 900_000)
+            within = asyncio.create_task(send_within(started))
+            await started.wait()
+        await within
+
+    asyncio.run(send())
+    assert pond.client.queue("default")["counts"]["ready"] == 14
 
 
 def test_a_bundle_can_be_larger_than_a_request_and_have_batches_within(pond):

@@ -60,12 +60,17 @@ def test_jobs_that_were_taken_ahead_are_given_back_when_a_slow_one_blocks_them(w
 
 def test_a_job_on_its_last_attempt_is_not_kept_waiting(work, client):
     """If it were, a killed worker would leave it dead without its ever having run."""
-    with tasks.app.batch():
-        for number in range(1000):
-            tasks.echo.options(max_attempts=None if number % 50 else 1).send(number)
     worker = work("--concurrency", "2", "--log-level", "debug")
-    eventually(lambda: "which is on its last attempt and has no slot" in worker.output)
-    eventually(lambda: not any(client.queue("default")["counts"].values()))
+
+    def has_given_one_back():
+        # The first jobs get the worker to take ahead, as long as the machine runs them quickly.
+        with tasks.app.batch():
+            for number in range(1000):
+                tasks.echo.options(max_attempts=1 if number >= 950 else None).send(number)
+        eventually(lambda: not any(client.queue("default")["counts"].values()))
+        return "which is on its last attempt and has no slot" in worker.output
+
+    eventually(has_given_one_back)
 
 
 def test_the_jobs_of_a_killed_worker_run_side_by_side_again(work):
@@ -130,6 +135,12 @@ def test_a_blocked_task_with_a_key_is_killed_before_the_next_may_start(work, tmp
     (tmp_path / "go").touch()
     neighbour.result(TIMEOUT)
     assert outcomes(neighbour) == ["done"]
+
+
+def test_a_task_that_waits_on_an_event_is_interrupted(work, tmp_path):
+    tasks.poll_an_event.options(timeout=1, max_attempts=1).send(tmp_path / "cleaned up")
+    work()
+    eventually((tmp_path / "cleaned up").exists)
 
 
 def test_a_canceled_task_is_told_why_and_can_clean_up(work, tmp_path):

@@ -176,3 +176,12 @@ def log_busily(seconds: float) -> None:
     ends = time.monotonic() + seconds
     while time.monotonic() < ends:
         _quiet_log.warning("busy")
+
+
+@app.task
+def poll_an_event(path: Path) -> None:
+    try:
+        while not threading.Event().wait(0.02):
+            pass
+    finally:
+        path.touch()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+H = TypeVar("H", bound=Callable[[RunningJob], Iterator[object]])
 
 
 class _Decorator(Protocol):
@@ -103,9 +105,13 @@ class App:
 
         return declare(function) if function else declare
 
-    def around_each_job(self, hook: Callable[[RunningJob], Iterator[object]]) -> None:
+    def around_each_job(self, hook: H) -> H:
         """Declares a generator within which each job runs, as with `contextlib.contextmanager`."""
+        is_generator = inspect.isgeneratorfunction(hook)
+        if not is_generator:
+            raise TypeError("a hook is a plain `def` with one `yield`, even around async tasks")
         self._hooks.append(contextlib.contextmanager(hook))
+        return hook
 
     def batch(self, *, conn: object = None) -> Batch:
         """Returns a context that sends all the jobs of its block in one request, or on `conn`."""

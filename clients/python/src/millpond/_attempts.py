@@ -83,11 +83,11 @@ def call(handler: Handler, job: RunningJob) -> Settlement:
 
 async def call_async(handler: Handler, job: RunningJob) -> Settlement:
     _enter(handler, job)
-    if _django_connections.are_in_use():
-        await _django_connections.close_old_async()
-    with _Surroundings() as stack:
-        _enter_hooks(stack, handler, job)
-        return _succeed(handler, job, await handler._call(job))
+    uses_django = _django_connections.are_in_use()
+    async with _django_connections.of_its_own() if uses_django else contextlib.nullcontext():
+        with _Surroundings() as stack:
+            _enter_hooks(stack, handler, job)
+            return _succeed(handler, job, await handler._call(job))
 
 
 def _enter(handler: Handler, job: RunningJob) -> None:

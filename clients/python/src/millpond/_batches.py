@@ -39,7 +39,7 @@ class Batch:
     """Sends the jobs of a `with` or `async with` block at its end, or none if it raises.
 
     A block with over 10,000 jobs, or 8 MiB of arguments, sends them in parts as it goes. A block
-    within another leaves the sending to that one.
+    within another leaves the sending to that one, unless it has another `conn`.
     """
 
     def __init__(self, server: Server, conn: object) -> None:
@@ -54,7 +54,7 @@ class Batch:
     def __enter__(self) -> Self:
         self._outer = _innermost.get()
         if outer := self._open_outer():
-            # A function that has a block of its own still adds to its caller's bundle and transaction.
+            # A function's own batch still adds to its caller's bundle, and any block to its transaction.
             self._bundle = self._bundle or outer._bundle
             self._conn = outer._conn if self._conn is None else self._conn
         self._is_open = True
@@ -76,7 +76,7 @@ class Batch:
         if conn is not None and conn is not self._conn:
             [job._sent] = yield from _sending.send(self._server, [message], conn)
             return
-        yield from self._gather(job, message)
+        yield from self._gather([(job, message)])
 
     def _open_outer(self) -> Batch | None:
         return self._outer if self._outer and self._outer._takes(self._server) else None
@@ -84,11 +84,12 @@ class Batch:
     def _takes(self, server: Server) -> bool:
         return self._is_open and self._server.actual.login == server.actual.login
 
-    def _gather(self, job: Job[Any], message: Wire) -> Steps[None]:
-        if len(self._gathered) >= _MOST_JOBS or self._characters >= _MOST_CHARACTERS:
+    def _gather(self, jobs: list[tuple[Job[Any], Wire]]) -> Steps[None]:
+        # The jobs are added before any wait, since another asyncio task may end the block meanwhile.
+        self._gathered += jobs
+        self._characters += sum(len(message["body"]) for _, message in jobs)
+        if len(self._gathered) > _MOST_JOBS or self._characters > _MOST_CHARACTERS:
             yield from self._flush()
-        self._gathered.append((job, message))
-        self._characters += len(message["body"])
 
     def _has_gathered(self, bundle: str) -> bool:
         """Returns whether this block, or one around it, has an unsent member of that bundle."""
@@ -100,13 +101,13 @@ class Batch:
         outer = self._open_outer()
         if outer and outer._conn is self._conn:
             # The outer block sends all of its jobs or none, and in their order.
-            for job, message in gathered:
-                yield from outer._gather(job, message)
+            yield from outer._gather(gathered)
             return
-        messages = [message for _, message in gathered]
-        all_sent = yield from _sending.send(self._server, messages, self._conn)
-        for (job, _), sent in zip(gathered, all_sent, strict=True):
-            job._sent = sent
+        for start in range(0, len(gathered), _MOST_JOBS):
+            jobs, messages = zip(*gathered[start : start + _MOST_JOBS], strict=True)
+            all_sent = yield from _sending.send(self._server, list(messages), self._conn)
+            for job, sent in zip(jobs, all_sent, strict=True):
+                job._sent = sent
 
     def _close(self, has_failed: bool) -> Steps[None]:
         # An asyncio task that was started in the block keeps seeing the batch, so it is marked too.

@@ -177,8 +177,12 @@ def _union(members: tuple[Any, ...]) -> Codec:
 
     def dump(value: object) -> Any:
         writer, dumped = first(0, value)
-        reader, loaded = first(1, dumped) if writer else (0, value)
-        if reader != writer and loaded != value:
+        if len(codecs) == 1:
+            return dumped
+        reader, loaded = first(1, dumped)
+        # A member can take a value of another's type, as `float` does an int and `list` a set.
+        may_differ = reader != writer or isinstance(value, int | tuple | abc.Set)
+        if may_differ and loaded != value:
             raise TypeError(
                 f"{reprlib.repr(value)} would be read back as {reprlib.repr(loaded)}, since their "
                 "JSON is alike; tell the types apart, as with a Literal field"

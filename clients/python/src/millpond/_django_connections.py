@@ -3,7 +3,9 @@
 A thread would otherwise keep a connection that the database has dropped, and fail every later job.
 """
 
+import contextlib
 import sys
+from collections.abc import AsyncIterator
 
 
 def are_in_use() -> bool:
@@ -20,8 +22,13 @@ def close_old() -> None:
             connection.close_if_unusable_or_obsolete()
 
 
-async def close_old_async() -> None:
-    """Does so on the thread where Django runs an async task's queries."""
-    from asgiref.sync import sync_to_async
+@contextlib.asynccontextmanager
+async def of_its_own() -> AsyncIterator[None]:
+    """Gives an async task's queries a thread and connections of their own, and closes those."""
+    from asgiref.sync import ThreadSensitiveContext, sync_to_async
 
-    await sync_to_async(close_old)()
+    async with ThreadSensitiveContext():
+        try:
+            yield
+        finally:
+            await sync_to_async(sys.modules["django.db"].connections.close_all)()

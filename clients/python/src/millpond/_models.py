@@ -1,5 +1,6 @@
 """Turns pydantic's models into JSON and back, without importing pydantic."""
 
+import itertools
 import json
 import typing
 from typing import Any
@@ -12,9 +13,10 @@ def load(kind: Any, values: object) -> Any:
 
 def dump(kind: Any, model: Any) -> Any:
     unset, problem = _unset(model), ""
-    # A field's alias for writing need not be one that it is read by.
-    for by_alias in True, False:
-        values = model.model_dump(mode="json", by_alias=by_alias, round_trip=True, exclude=unset)
+    # A field's alias for writing need not be one that it is read by. And the fields that are unset
+    # may be all that tells the members of a union apart.
+    for exclude, by_alias in itertools.product([unset, None], [True, False]):
+        values = model.model_dump(mode="json", by_alias=by_alias, round_trip=True, exclude=exclude)
         try:
             loaded = _parts(load(kind, values))
         except ValueError as error:
@@ -36,17 +38,17 @@ def _is_model(value: object) -> bool:
 def _unset(value: Any) -> dict[Any, Any]:
     """Returns pydantic's `exclude` for the fields that were left at their defaults, at any depth.
 
-    Those are then unset in the task too, where `exclude_unset` may rely on it. A default from a
-    factory is sent, since it could differ there. So is a Literal, which tells models apart.
+    Those are then unset in the task too, where `exclude_unset` may rely on it. Any other default
+    from a factory than an empty one is sent, since it could differ there. So is a Literal, which tells models apart.
     """
     if getattr(value, "__pydantic_root_model__", False):
         return _unset(value.root)
     unset = {}
     if _is_model(value):
         for name, field in type(value).model_fields.items():
-            is_default = (
-                name not in value.model_fields_set and getattr(value, name) == field.default
-            )
+            is_empty = field.default_factory in (list, dict, set)
+            default = field.default_factory() if is_empty else field.default
+            is_default = name not in value.model_fields_set and getattr(value, name) == default
             if is_default and typing.get_origin(field.annotation) is not typing.Literal:
                 unset[name] = True
     return {key: within for key, part in _parts(value).items() if (within := _unset(part))} | unset

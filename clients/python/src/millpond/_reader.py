@@ -2,9 +2,9 @@
 
 | the body | its event |
 |---|---|
-| runs to its end, so that the loop asks for the next | is acked, within a second or when the block ends |
+| runs to its end, so that the loop asks for the next | is acked, together with others |
 | raises an `Exception` out of the block | is nacked with the traceback |
-| is left in any other way, such as `break` or Ctrl-C | is released |
+| is left in any other way, such as `break` or Ctrl-C | is released, or nacked if a new loop begins |
 
 A `break` looks just like an exception that is caught within the block, so neither can be an ack.
 """
@@ -48,7 +48,7 @@ class _Reading:
         self._report_at = 0.0
 
     def ack(self) -> None:
-        """Counts the present event as handled. Only a loop that is about to `break` needs this."""
+        """Counts the present event as handled. Call it before leaving the loop early."""
         if self._current:
             self._handled.append(self._current)
             self._current = None
@@ -57,7 +57,7 @@ class _Reading:
         if not self._is_entered:
             raise RuntimeError("loop over a reader within a `with` block, which settles its events")
         if self._current and self._has_new_loop:
-            yield from self._fail("the loop was left before it had handled the event", dead=False)
+            yield from self._fail("a loop was left at this event, with no `ack()`", dead=False)
         self._has_new_loop = False
         self.ack()
         while True:

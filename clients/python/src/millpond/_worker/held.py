@@ -23,9 +23,7 @@ CRASH = "the worker's process"
 _LONGEST_INTERVAL = 3.0
 # How long before its lease or its `timeout` ends an exclusive job is stopped, unless a third of
 # that length is less.
-_LEASE_NOTICE, _TIMEOUT_NOTICE = 2.0, 0.6
-# A deadline is acted on at the supervisor's next look, which can be this much later.
-TICK = 0.05
+_LEASE_NOTICE, _TIMEOUT_NOTICE = 2.0, 0.8
 # How long a job waits for a free slot before it is given back, for a worker that has one.
 _LONGEST_WAIT = 0.25
 
@@ -112,8 +110,9 @@ class HeldJob:
     def begin_stop(self, why: str, now: float, is_shutdown: bool) -> None:
         interrupt_at, give_up_at = now + _INTERRUPT_AFTER, now + _GIVE_UP_AFTER
         if self.is_exclusive and not is_shutdown:
-            next_may_start_at = min(self._times_out_at, self._lease_ends_at)
-            give_up_at = min(now + _EXCLUSIVE_GIVE_UP_AFTER, next_may_start_at - 2 * TICK)
+            # The rest of the time allows for the supervisor's tick, and for the way of the delivery.
+            time_left = min(self._times_out_at, self._lease_ends_at) - now
+            give_up_at = now + min(_EXCLUSIVE_GIVE_UP_AFTER, time_left / 2)
             interrupt_at = now + (give_up_at - now) / 5
         self.stop = Stop(why, interrupt_at, give_up_at, is_shutdown)
 

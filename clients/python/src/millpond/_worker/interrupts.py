@@ -1,8 +1,8 @@
 """Raises `Canceled` in the thread of a plain task that has not stopped by itself.
 
 Such an exception can come between any two instructions, and so can leave a lock held that the
-thread has just taken. Two things limit that harm. It is never raised within the standard library's
-modules that take locks for everybody, and a process in which it has been raised is replaced.
+thread has just taken. Two things limit that harm. It is never raised within `logging` or an import,
+whose locks every task needs, and a process in which it has been raised is replaced.
 """
 
 import ctypes
@@ -14,9 +14,7 @@ from collections.abc import Callable
 
 from .._errors import Canceled
 
-_TAKERS_OF_LOCKS = frozenset(
-    ["asyncio", "concurrent", "importlib", "logging", "queue", "threading"]
-)
+_TAKERS_OF_LOCKS = ("importlib", "logging")
 _RETRY_PAUSE = 0.005
 
 

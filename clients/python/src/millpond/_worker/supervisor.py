@@ -16,13 +16,15 @@ from .._server import Server
 from .._steps import Steps, run_async
 from . import set_up_logging
 from .crew import Crew
-from .held import TICK, HeldJob
+from .held import HeldJob
 from .loading import Description
 from .options import WorkOptions
 from .reporter import Reporter
 
 log = logging.getLogger("millpond.worker")
 
+# How often deadlines are looked at.
+_TICK = 0.05
 # A receive that is dropped as it is answered costs its jobs an attempt. So each waits only briefly,
 # and a worker that drains lets its last one end.
 _WAIT = 1
@@ -66,13 +68,13 @@ class Supervisor:
             loop.add_signal_handler(number, self._on_signal)
         while not (self._is_draining and self._crew.has_ended):
             self._tick(time.monotonic())
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(_TICK)
         if self._receiving:
             await asyncio.wait([self._receiving], timeout=_WAIT + 2)
             give_up_at = time.monotonic() + _TIME_TO_SETTLE
             reporters = self._reporter, self._finisher
             while any(it.unsettled for it in reporters) and time.monotonic() < give_up_at:
-                await asyncio.sleep(TICK)
+                await asyncio.sleep(_TICK)
             if count := self._reporter.unsettled:
                 log.error("could not settle the last jobs, so %d may run again", count)
                 return 1
@@ -191,6 +193,8 @@ class Supervisor:
         for delivery in reply["messages"]:
             job = HeldJob(next(self._numbers), delivery, asked_at, now)
             self._reporter.hold(job)
+            if job.is_last_attempt:
+                self._crew.stop_taking_ahead(now)
             # With one job to a process, each is alone as it is.
             needs_spare = job.is_suspect and self._options.concurrency > 1
             (self._suspects if needs_spare else self._waiting).append(job)
@@ -204,7 +208,6 @@ class Supervisor:
             if job.is_last_attempt and job.can_start(now):
                 log.debug("giving back %s, which is on its last attempt and has no slot", job)
                 self._reporter.settle(job, RELEASE)
-                self._crew.stop_taking_ahead(now)
             else:
                 self._waiting.append(job)
 
