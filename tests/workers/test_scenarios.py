@@ -114,6 +114,19 @@ def test_jobs_run_once_through_an_outage_that_outlasts_their_leases(stage):
     stage.stop_worker()
 
 
+def test_a_job_runs_once_although_its_worker_is_frozen_past_its_lease(stage):
+    run = stage.start("a")
+    stage.worker.send_signal(signal.SIGSTOP)
+    eventually(lambda: stage.job("a")["state"] != "leased" or stage.job("a")["attempt"] > 1)
+    stage.worker.send_signal(signal.SIGCONT)
+    eventually(lambda: stage.job("a").get("extensions"))
+    stage.wait_for_extensions("a", 2)
+    assert stage.runs.empty(), "the worker has started its own job again"
+    run.succeed()
+    assert stage.outcomes("a")[-1] == "done"
+    stage.stop_worker()
+
+
 def test_a_keyed_job_is_stopped_if_its_lease_cannot_be_extended(stage):
     run = stage.start("keyed", key="acme")
     stage.server.kill()

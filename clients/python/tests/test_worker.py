@@ -83,6 +83,29 @@ def test_the_jobs_of_a_killed_worker_run_side_by_side_again(work):
     tasks.meet.send(21).result(TIMEOUT)
 
 
+def test_a_job_that_is_delivered_again_to_its_frozen_worker_runs_on(work, tmp_path):
+    """The lease is shorter than a receive's wait, so the next attempt is mostly there at the thaw."""
+    job = tasks.hold_and_note.options(lease=0.6, backoff=(0, 0)).send(
+        tmp_path / "ran", tmp_path / "go"
+    )
+    worker = work()
+    eventually((tmp_path / "ran").exists)
+
+    def has_come_again():
+        before = eventually(lambda: (it := job.status()).raw.get("extensions") and it.attempt)
+        worker.send_signal(signal.SIGSTOP)
+        eventually(lambda: (it := job.status()).state != "leased" or it.attempt > before)
+        has_come = job.status().attempt > before
+        worker.send_signal(signal.SIGCONT)
+        return has_come
+
+    eventually(has_come_again)
+    eventually(lambda: job.status().raw.get("extensions"))
+    assert (tmp_path / "ran").read_text() == "1\n"
+    (tmp_path / "go").touch()
+    job.result(TIMEOUT)
+
+
 def test_an_interrupt_leaves_no_lock_of_logging_held(work):
     """Python 3.10 takes that lock just before its `try`, where an interrupt used to leak it."""
     neighbours = [tasks.log_busily.send(4) for _ in range(2)]

@@ -185,3 +185,9 @@ def poll_an_event(path: Path) -> None:
             pass
     finally:
         path.touch()
+
+
+@app.task
+def hold_and_note(path: Path, until: Path) -> None:
+    note(path, millpond.current_job().attempt)
+    wait_for(until)

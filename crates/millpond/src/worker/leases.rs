@@ -182,6 +182,12 @@ impl Lease {
             && self.is_ours()
     }
 
+    /// Is [`Self::is_overdue`] for when the broker has said that the lease is over. The broker's
+    /// count began before the delivery arrived, so it ends a moment before ours.
+    fn may_have_lapsed(&self, now: Instant) -> bool {
+        self.is_overdue(now) || self.is_overdue(now + LAST_CHANCE)
+    }
+
     /// Returns when the job will be told that it is lost, unless an extension succeeds first.
     fn lost_at(&self) -> Option<Instant> {
         let doubts = self.times_out.into_iter().chain(self.refused_at);
@@ -231,7 +237,7 @@ impl Leases {
     /// with a receive waiting.
     pub fn take_over(&mut self, queue: &Arc<str>, delivery: &Delivery, now: Instant) -> bool {
         let before = Attempt::before(queue, delivery);
-        let is_before = |lease: &Lease| lease.attempt == before && lease.is_overdue(now);
+        let is_before = |lease: &Lease| lease.attempt == before && lease.may_have_lapsed(now);
         let found = self.by_receipt.extract_if(|_, lease| is_before(lease)).next();
         let Some((old, lease)) = found else { return false };
         let first = self.renamed.extract_if(|_, present| *present == old).next();
@@ -289,7 +295,7 @@ impl Leases {
                 Some(Outcome::Gone) => lease.lose(Lost::Canceled, now),
                 // The job's next attempt may be on its way to this worker, so the job is not lost
                 // yet.
-                Some(_) if lease.is_overdue(now) => _ = lease.refused_at.get_or_insert(now),
+                Some(_) if lease.may_have_lapsed(now) => _ = lease.refused_at.get_or_insert(now),
                 Some(_) => lease.lose(Lost::LeaseOver, now),
             }
         }

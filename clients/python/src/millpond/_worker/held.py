@@ -7,9 +7,11 @@ An *exclusive* job has a key or is under its queue's `concurrency`, so its runs 
 | its lease ends with no word from the server | runs on; it can be extended and settled late |
 | it is exclusive, and that or its `timeout` is near | is stopped, so as to have ended by then |
 | it is exclusive, and may have been delivered long ago | starts only after an extension |
+| its lease lapsed, and the next attempt comes to this same worker | runs on as that attempt |
 | an extension is refused, or its `timeout` passes | is stopped |
 """
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +28,9 @@ _LONGEST_INTERVAL = 3.0
 _LEASE_NOTICE, _TIMEOUT_NOTICE = 2.0, 0.8
 # How long a job waits for a free slot before it is given back, for a worker that has one.
 _LONGEST_WAIT = 0.25
+
+# How long a job runs on after its lease was found lost. Its next attempt may be on its way here.
+_LAST_CHANCE = 0.25
 
 # After a task is told to stop: when it is interrupted, and when its process is given up.
 _INTERRUPT_AFTER, _GIVE_UP_AFTER = 0.5, 2.5
@@ -79,6 +84,7 @@ class HeldJob:
         """The JSON of its latest progress, if the server does not have that yet."""
         self.refusal: str | None = None
         """What the server answered, if it has refused to extend the lease."""
+        self._refused_at = 0.0
         self.is_finishing = False
         """Whether its task's transaction has locked it, so that an extension would have to wait."""
         self.stop: Stop | None = None
@@ -86,12 +92,34 @@ class HeldJob:
     def __str__(self) -> str:
         return f"job {self.delivery['id']!r} of queue {self.queue!r}"
 
+    @property
+    def overdue_at(self) -> float:
+        """When a whole interval will have passed since its extension was due."""
+        return self.extend_at + self.interval
+
     def note_extension(self, outcome: str, asked_at: float) -> None:
         self.extend_at = asked_at + self.interval
         if outcome == "ok":
             self._renewed_at = asked_at
         elif not self.is_finishing:
-            self.refusal = outcome
+            self.refusal, self._refused_at = outcome, time.monotonic()
+
+    def take_over(self, delivery: dict[str, Any], now: float) -> bool:
+        """Goes on under the lease of `delivery`, and returns True, if that is its own next attempt."""
+        is_same_job = all(delivery[it] == self.delivery[it] for it in ("id", "queue", "created_at"))
+        is_next = is_same_job and delivery["attempt"] == self.delivery["attempt"] + 1
+        # An attempt that has timed out, or is being ended in another way, must not run on.
+        if (
+            not is_next
+            or self.stop
+            or self.is_finishing
+            or now >= self._times_out_at - self.interval
+        ):
+            return False
+        self.delivery, self.receipt, self.refusal = delivery, delivery["receipt"], None
+        # The delivery may have lain unread for longer than its own lease.
+        self.extend_at = now
+        return True
 
     def can_start(self, now: float) -> bool:
         return not self.is_exclusive or now < self._renewed_at + self._lease / 3
@@ -101,8 +129,10 @@ class HeldJob:
         # The server's timeout comes a moment before ours, and its refusal then means the same.
         if now >= self._times_out_at - (self.interval if self.refusal == "lease_lost" else notice):
             return f"it has reached its timeout of {self.delivery['timeout']}"
-        if self.refusal:
-            return "it was canceled" if self.refusal == "gone" else "its lease was lost"
+        if self.refusal == "gone":
+            return "it was canceled"
+        if self.refusal and (self.is_exclusive or now >= self._refused_at + _LAST_CHANCE):
+            return "its lease was lost"
         if self.is_exclusive and now >= self._lease_ends_at - min(_LEASE_NOTICE, self._lease / 3):
             return "its lease could not be extended, and the next job must not overlap it"
         return None

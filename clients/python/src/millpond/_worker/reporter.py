@@ -6,6 +6,7 @@ One request is in flight at a time, and all that gathers meanwhile shares the ne
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -42,17 +43,25 @@ class Reporter:
         self._wake = asyncio.Event()
         self._unanswered_since: float | None = None
         self._progress_at = 0.0
+        self._overdue_at = math.inf
+        """When the first lease will have missed an extension, or earlier. Each look renews this."""
 
     @property
     def unsettled(self) -> int:
         return len(self._to_settle)
 
     def is_behind(self, now: float) -> bool:
-        """Returns whether the server is not answering, so that the leases may have lapsed."""
-        return self._unanswered_since is not None and now > self._unanswered_since + _RETRY_PAUSE
+        """Returns whether leases may have lapsed: the server is silent, or this process stood still."""
+        is_unanswered = now > (self._unanswered_since or math.inf) + _RETRY_PAUSE
+        return is_unanswered or now > self._overdue_at
 
     def hold(self, job: HeldJob) -> None:
         self._held.add(job)
+        self._overdue_at = min(self._overdue_at, job.overdue_at)
+
+    def take_over(self, delivery: dict[str, Any], now: float) -> bool:
+        """Returns whether `delivery` is the next attempt of a held job, which then goes on as that."""
+        return "suspect" in delivery and any(job.take_over(delivery, now) for job in self._held)
 
     def forget(self, job: HeldJob) -> None:
         self._held.discard(job)
@@ -66,6 +75,8 @@ class Reporter:
     def look_for_work(self, now: float) -> None:
         """Has the leases extended that are due, together with those that are halfway to that."""
         jobs = [job for job in self._held if not job.refusal and not job.is_finishing]
+        unreported = [*jobs, *(job for job, _ in self._to_settle)]
+        self._overdue_at = min((job.overdue_at for job in unreported), default=math.inf)
         if any(job.extend_at <= now for job in jobs):
             self._to_extend.update(job for job in jobs if job.extend_at <= now + job.interval / 2)
         if now >= self._progress_at and (moved := [job for job in jobs if job.progress]):
@@ -114,6 +125,7 @@ class Reporter:
 
     async def _extend(self, jobs: list[HeldJob]) -> None:
         asked_at, reports = time.monotonic(), [job.progress for job in jobs]
+        receipts = [job.receipt for job in jobs]
         fields = [f',"progress":{report}' if report else "" for report in reports]
         try:
             outcomes = await self._call(zip(["extend"] * len(jobs), jobs, fields, strict=True))
@@ -124,8 +136,10 @@ class Reporter:
         for job, report in zip(jobs, reports, strict=True):
             if job.progress is report:
                 job.progress = None
-        for job, outcome in zip(jobs, outcomes.get("extend", ()), strict=False):
-            job.note_extension(outcome, asked_at)
+        for job, receipt, outcome in zip(jobs, receipts, outcomes.get("extend", ()), strict=False):
+            # A job that has gone on as its next attempt meanwhile has another lease.
+            if job.receipt == receipt:
+                job.note_extension(outcome, asked_at)
 
     async def _settle(self, settlements: list[tuple[HeldJob, Settlement]]) -> None:
         outcomes = await self._call((it.verb, job, it.fields) for job, it in settlements)

@@ -191,6 +191,8 @@ class Supervisor:
         reply = yield from self._server.call("POST", "/api/receive", request, wait=_WAIT)
         now = time.monotonic()
         for delivery in reply["messages"]:
+            if self._reporter.take_over(delivery, now):
+                continue
             job = HeldJob(next(self._numbers), delivery, asked_at, now)
             self._reporter.hold(job)
             if job.is_last_attempt:
