@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -65,9 +65,18 @@ def nack(error: str, fields: str = "") -> Settlement:
     return Settlement("nack", f',"error":{to_json(error)}{fields}')
 
 
-def entry(queue: str, receipt: str, fields: str) -> str:
-    """Returns an entry for one of the lists of `/api/receive`."""
-    return f'{{"queue":{to_json(queue)},"receipt":{to_json(receipt)}{fields}}}'
+def report(entries: Iterable[tuple[str, str, str, str]]) -> bytes:
+    """Returns a request for `/api/receive` that only settles and extends.
+
+    Each entry is a verb, a queue, a receipt and further fields, and there is at least one.
+    """
+    lists: dict[str, list[str]] = {}
+    for verb, queue, receipt, fields in entries:
+        entry = f'{{"queue":{to_json(queue)},"receipt":{to_json(receipt)}{fields}}}'
+        lists.setdefault(verb, []).append(entry)
+    members = "".join(f',"{verb}":[{",".join(items)}]' for verb, items in lists.items())
+    # The route wants some queue to receive from, even with a `max` of 0.
+    return f'{{"queues":{to_json([queue])},"max":0,"late":true{members}}}'.encode()
 
 
 def call(handler: Handler, job: RunningJob) -> Settlement:

@@ -6,12 +6,12 @@ import uuid
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from . import _listings, _sending
+from . import _lookups, _sending
 from ._errors import NotFound
 from ._job import Job
 from ._options import Wire
 from ._replies import BundleCounts
-from ._server import Server, path
+from ._server import Server
 from ._steps import Steps, run, run_async
 
 if TYPE_CHECKING:
@@ -162,24 +162,24 @@ class Bundle(Batch):
         return await run_async(self._results(kind))
 
     def _results(self, kind: Any) -> Steps[list[Any]]:
-        return _listings.results(self._server, [] if self.is_empty else [self.name], kind)
+        return _lookups.results(self._server, [] if self.is_empty else [self.name], kind)
 
     def _counts(self) -> Steps[BundleCounts]:
         if self.is_empty:
             return BundleCounts(waiting=0, leased=0, done=0, dead=0, canceled=0)
-        reply = yield from self._server.call("GET", path("bundles", self.name))
-        counts: BundleCounts = reply["counts"]
-        return counts
+        return (yield from _lookups.bundle_counts(self._server, self.name))
 
     def _close(self, has_failed: bool) -> Steps[None]:
         yield from super()._close(has_failed)
         if self._has_members or has_failed or self._has_gathered(self.name):
             return
-        self._has_members = False
-        if not self._is_new:
-            # A bundle with a chosen name may have got its members elsewhere.
-            self._has_members = None
-            try:
-                yield from self._counts()
-            except NotFound:
-                self._has_members = False
+        # A bundle with a chosen name may have got its members elsewhere.
+        is_elsewhere = not self._is_new and (yield from self._is_stored())
+        self._has_members = None if is_elsewhere else False
+
+    def _is_stored(self) -> Steps[bool]:
+        try:
+            yield from _lookups.bundle_counts(self._server, self.name)
+        except NotFound:
+            return False
+        return True

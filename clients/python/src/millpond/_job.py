@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import _celery
+from . import _celery, _lookups
 from ._errors import JobCanceled, JobFailed, NotFound, ResultTimeout, Unavailable
-from ._replies import Message, Sent, read_message
+from ._replies import Message, Sent
 from ._running import running
 from ._server import Server, path
 from ._steps import Steps, run, run_async
@@ -83,16 +83,16 @@ class Job(Generic[R_co]):
         return self._sent
 
     def _status(self, wait: float = 0, retry_for: float | None = None) -> Steps[Message]:
-        route = f"{path('queues', self.queue, 'messages', self.id)}?wait={wait:.3f}"
         try:
-            raw = yield from self._server.call("GET", route, wait=wait, retry_for=retry_for)
+            message = yield from _lookups.message(
+                self._server, self.queue, self.id, wait, retry_for
+            )
         except NotFound:
             raise NotFound(
                 f"queue {self.queue!r} has no job {self.id!r}. It may have been sent to another queue, "
                 "or in a transaction that has not committed. Or it has ended and is no longer kept: "
                 "by default, a job with a result stays for a day, and one without for 1,000 more jobs"
             ) from None
-        message = read_message(self.queue, raw)
         if message.headers.get("task") != self._task:
             raise NotFound(f"job {self.id!r} is not one of task `{self._task}`")
         return message

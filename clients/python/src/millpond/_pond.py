@@ -230,8 +230,7 @@ class Pond:
         self._report(settlement.verb, job, settlement.fields)
 
     def _report(self, verb: str, job: RunningJob, fields: str) -> None:
-        entry = json.loads(_attempts.entry(job.queue, job._delivery["receipt"], fields))
-        request = {"queues": [job.queue], "max": 0, "late": True, verb: [entry]}
+        request = _attempts.report([(verb, job.queue, job._delivery["receipt"], fields)])
         run(self._server.call("POST", "/api/receive", request))
 
     def _raise_for_dead_jobs(self, allow_dead: bool) -> None:

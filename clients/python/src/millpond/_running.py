@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, overload
 
-from . import _listings, _transactions
+from . import _lookups, _transactions
 from ._errors import Canceled
 from ._server import Server, to_json
 from ._steps import Steps, run, run_async
@@ -119,14 +119,14 @@ class RunningJob:
     def bundle_results(self, kind: type[T]) -> list[T]: ...
     def bundle_results(self, kind: Any = Any) -> list[Any]:
         """Returns the results of the done jobs that this one has waited for, in the order of sending."""
-        return run(_listings.results(self._server, self.after, kind))
+        return run(_lookups.results(self._server, self.after, kind))
 
     @overload
     async def bundle_results_async(self) -> list[Any]: ...
     @overload
     async def bundle_results_async(self, kind: type[T]) -> list[T]: ...
     async def bundle_results_async(self, kind: Any = Any) -> list[Any]:
-        return await run_async(_listings.results(self._server, self.after, kind))
+        return await run_async(_lookups.results(self._server, self.after, kind))
 
     def _finish(self, conn: object, result: object) -> Steps[None]:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, ParamSpec
 
 from ._errors import Forbidden, InvalidRequest, NotFound
-from ._listings import listing
+from ._lookups import listing
 from ._options import Wire
 from ._server import Server, log, path, to_json
 from ._steps import Steps

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from .._listings import listing
+from .._lookups import listing
 from .._options import wires_of
 from .._replies import ScheduleInfo, SchemaInfo
 from .._server import path

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from .. import _listings, _sending
+from .. import _lookups, _sending
 from .._options import JobOptions, NewMessage, wires_of
 from .._replies import BundleCounts, Member, Message, QueueInfo, Sent, Settled, State, read_message
 from .._server import path
@@ -114,9 +114,7 @@ class QueueCalls(Calls):
     @operation
     def message(self, queue: str, id: str, *, wait: Duration = 0) -> Steps[Message]:
         """Reads a message with its story. With `wait`, it first waits that long for its end."""
-        wait = seconds("wait", wait)
-        route = f"{path('queues', queue, 'messages', id)}?wait={wait:.3f}"
-        return read_message(queue, (yield from self._server.call("GET", route, wait=wait)))
+        return _lookups.message(self._server, queue, id, seconds("wait", wait))
 
     @operation
     def messages(
@@ -130,7 +128,7 @@ class QueueCalls(Calls):
     ) -> Steps[list[Message]]:
         """Lists a queue's first `limit` messages that match, or all with None. It leases nothing."""
         route = path("queues", queue, "messages")
-        found = yield from _listings.listing(
+        found = yield from _lookups.listing(
             self._server, route, "messages", limit, state=state, key=key, error=error
         )
         return [read_message(queue, raw) for raw in found]
@@ -171,7 +169,7 @@ class QueueCalls(Calls):
 
     @operation
     def queues(self) -> Steps[list[QueueInfo]]:
-        return _listings.listing(self._server, path("queues"), "queues")
+        return _lookups.listing(self._server, path("queues"), "queues")
 
     @operation
     def set_queue(self, queue: str, **settings: Unpack[QueueSettings]) -> Steps[QueueInfo]:
@@ -193,14 +191,12 @@ class QueueCalls(Calls):
 
     @operation
     def bundle_counts(self, bundle: str) -> Steps[BundleCounts]:
-        reply = yield from self._server.call("GET", path("bundles", bundle))
-        counts: BundleCounts = reply["counts"]
-        return counts
+        return _lookups.bundle_counts(self._server, bundle)
 
     @operation
     def bundle_members(self, bundle: str) -> Steps[list[Member]]:
         """Lists a bundle's members with their states and results, in the order of sending."""
-        return _listings.members(self._server, bundle)
+        return _lookups.members(self._server, bundle)
 
     @operation
     def cancel_bundle(self, bundle: str) -> Steps[int]:

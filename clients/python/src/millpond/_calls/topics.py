@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Literal, TypedDict
 from urllib.parse import urlencode
 
-from .. import _listings, _sending
+from .. import _lookups, _sending
 from .._options import NewMessage, wires_of
 from .._replies import Event, GroupInfo, TopicInfo, read_event
 from .._server import path
@@ -80,7 +80,7 @@ class TopicCalls(Calls):
 
     @operation
     def topics(self) -> Steps[list[TopicInfo]]:
-        return _listings.listing(self._server, path("topics"), "topics")
+        return _lookups.listing(self._server, path("topics"), "topics")
 
     @operation
     def set_topic(self, topic: str, **settings: Unpack[TopicSettings]) -> Steps[TopicInfo]:

@@ -27,10 +27,10 @@ def load_app(target: str) -> App:
             f"millpond: there is no module {name!r}; name the app as MODULE:APP, such as "
             "shop.tasks:app, from the directory in which that can be imported"
         ) from None
-    app = getattr(module, attribute or "app", None)
+    app = getattr(module, attribute, None)
     if not isinstance(app, App):
         raise SystemExit(
-            f"millpond: `{attribute or 'app'}` in {name} is not a millpond.App; name the variable "
+            f"millpond: `{attribute}` in {name} is not a millpond.App; name the variable "
             f"that is, as in {name}:jobs"
         )
     return app

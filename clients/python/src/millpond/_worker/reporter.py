@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._attempts import Settlement, entry
+from .. import _attempts
+from .._attempts import Settlement
 from .._errors import DiskFull, Error, Unavailable
-from .._server import Server, to_json
+from .._server import Server
 from .._steps import run_async
 from .held import HeldJob
 
@@ -150,13 +151,11 @@ class Reporter:
 
     async def _call(self, entries: Iterable[tuple[str, HeldJob, str]]) -> dict[str, Any]:
         """Returns the outcomes by verb, or none if the server refuses the request for good."""
-        lists: dict[str, list[str]] = {}
-        for verb, job, fields in entries:
-            lists.setdefault(verb, []).append(entry(job.queue, job.receipt, fields))
-        members = "".join(f',"{verb}":[{",".join(items)}]' for verb, items in lists.items())
-        request = f'{{"queues":{to_json([job.queue])},"max":0,"late":true{members}}}'.encode()
+        request = _attempts.report(
+            (verb, it.queue, it.receipt, fields) for verb, it, fields in entries
+        )
         try:
-            call = self._server.call("POST", "/api/receive", request, timeout=_TIMEOUT, retry_for=0)
+            call = self._server.call("POST", "/api/receive", request, timeout=_TIMEOUT)
             return dict((await run_async(call))["results"])
         except Error as error:
             if self._persists and isinstance(error, Unavailable | DiskFull):

@@ -30,8 +30,8 @@ _TICK = 0.05
 _WAIT = 1
 _MOST_RECEIVED = 10_000
 _RETRY_PAUSE = 0.25
-# How long a suspect stays away if it cannot run alone yet, so that it does not come straight back.
-_SUSPECT_DELAY = 1
+# A suspect that cannot run alone yet stays away for a second, so that it does not come straight back.
+_RELEASE_SUSPECT = release(1)
 # How long a worker whose jobs have all ended tries to settle them before it exits.
 _TIME_TO_SETTLE = 10
 
@@ -97,7 +97,7 @@ class Supervisor:
     def on_change(self) -> None:
         now = time.monotonic()
         # The process may have been frozen, so nothing starts before the deadlines are looked at.
-        for jobs, settlement in (self._waiting, RELEASE), (self._suspects, release(_SUSPECT_DELAY)):
+        for jobs, settlement in (self._waiting, RELEASE), (self._suspects, _RELEASE_SUSPECT):
             while jobs and (self._is_draining or now >= jobs[0].start_by):
                 self._reporter.settle(jobs.popleft(), RELEASE if self._is_draining else settlement)
         while self._suspects and self._crew.start_alone(self._suspects[0], now):

@@ -1,11 +1,11 @@
-"""Reads lists that come in pages, the members of bundles among them."""
+"""The reads that the clients share with jobs and bundles."""
 
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlencode
 
 from ._codec import codec_for
-from ._replies import Member
+from ._replies import BundleCounts, Member, Message, read_message
 from ._server import Server, path
 from ._steps import Steps
 
@@ -26,6 +26,20 @@ def listing(
             break
         query["after"] = page["next"]
     return items
+
+
+def message(
+    server: Server, queue: str, id: str, wait: float, retry_for: float | None = None
+) -> Steps[Message]:
+    route = f"{path('queues', queue, 'messages', id)}?wait={wait:.3f}"
+    raw = yield from server.call("GET", route, wait=wait, retry_for=retry_for)
+    return read_message(queue, raw)
+
+
+def bundle_counts(server: Server, bundle: str) -> Steps[BundleCounts]:
+    reply = yield from server.call("GET", path("bundles", bundle))
+    counts: BundleCounts = reply["counts"]
+    return counts
 
 
 def members(server: Server, bundle: str) -> Steps[list[Member]]:
