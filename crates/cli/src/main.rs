@@ -5,6 +5,7 @@ mod config;
 mod failure;
 mod interrupt;
 mod output;
+mod program;
 mod progress;
 
 use std::process::ExitCode;
@@ -14,7 +15,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use commands::{
-    Client, bundle, check, job, jobs, postgres, queue, schedule, schema, send, serve, topic,
+    Client, bundle, check, job, jobs, postgres, queue, run, schedule, schema, send, serve, topic,
     transfer, user, work,
 };
 use failure::Failure;
@@ -30,7 +31,8 @@ Examples:
   millpond send emails hello
   millpond receive emails --ack
   millpond work emails -- ./send-email.py
-  millpond queue list"
+  millpond queue list
+  ls *.log | millpond run -- gzip {}"
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -68,6 +70,7 @@ enum Command {
     Cancel(jobs::Cancel),
     Why(jobs::Why),
     Work(work::Work),
+    Run(run::Run),
     /// Read a job's story, wait for its result, or retry it now
     #[command(subcommand, after_help = "Example:\n  millpond job show reports monthly-2027-01")]
     Job(job::Command),
@@ -129,8 +132,8 @@ Examples:
 }
 
 fn main() -> ExitCode {
-    if std::env::args_os().next().is_some_and(|name| name == work::keeper::NAME) {
-        return work::keeper::run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    if std::env::args_os().next().is_some_and(|name| name == program::keeper::NAME) {
+        return program::keeper::run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let matches = Arguments::command().get_matches();
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
@@ -188,6 +191,10 @@ fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
         }
         Command::Topic(command) => client.run(async |session| command.run(session).await),
         Command::Work(command) => client.run(async |session| command.run(session).await),
+        Command::Run(_) if is_url_typed => Err(Failure::Usage(
+            "`run` needs no --url; for a queue's jobs, use `millpond work`".into(),
+        )),
+        Command::Run(command) => command.run(json),
         Command::Export(command) => client.run(async |session| command.run(session).await),
         Command::Import(command) => {
             client.run_or_create(async |session| command.run(session).await)

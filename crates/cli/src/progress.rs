@@ -21,6 +21,10 @@ pub fn jobs() -> ProgressBar {
     styled(ProgressBar::new(0), "{wide_bar} {pos}/{len} done{msg}, {elapsed}")
 }
 
+pub fn items(total: usize) -> ProgressBar {
+    styled(ProgressBar::new(total as u64), "{wide_bar} {pos}/{len}{msg}, {eta} left")
+}
+
 fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are valid");
     bar.with_style(style).with_finish(ProgressFinish::AndClear)

@@ -7,10 +7,12 @@
 
 mod convert;
 mod decode;
+mod items;
 mod lines;
 mod show;
 
 pub use convert::{export_lines, sends};
 pub use decode::decode;
+pub use items::{lines_as_items, nul_separated_items};
 pub use lines::{Line, Lines};
 pub use show::{body, event_rows, events_as_json, json_line, sanitize, sanitize_json};

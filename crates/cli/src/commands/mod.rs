@@ -7,6 +7,7 @@ pub mod job;
 pub mod jobs;
 pub mod postgres;
 pub mod queue;
+pub mod run;
 pub mod schedule;
 pub mod schema;
 pub mod send;

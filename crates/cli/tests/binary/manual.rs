@@ -27,6 +27,7 @@ fn run_recipes(before: &str, page: &str, after: &str) -> String {
     let path = format!("{}:{}", binary.display(), std::env::var("PATH").unwrap());
     let mut bash = Command::new("bash");
     bash.current_dir(&dir).env("PATH", path).env("no_proxy", "*").env("MILLPOND_URL", server.url());
+    bash.env("XDG_STATE_HOME", dir.path().join("state"));
     let output = run(
         bash.args(["-euo", "pipefail", "-c", &format!("exec 2>&1\n{before}\n{script}{after}")]),
         b"",
@@ -48,7 +49,7 @@ fn the_readmes_examples_take_jobs_from_send_to_ack() {
 
 #[test]
 fn the_manuals_recipes_work() {
-    let pages = "access chronoqueue export incidents jobs keys-and-limits repair schedules schemas topics ttmp workers";
+    let pages = "access chronoqueue export incidents jobs keys-and-limits repair run schedules schemas topics ttmp workers";
     for page in pages.split(' ') {
         let before = "millpond send emails hello --url ./jobs >/dev/null";
         assert!(!run_recipes(before, &format!("docs/{page}.md"), "").is_empty());

@@ -1,11 +1,6 @@
 //! The `work` command, which runs a program for each job of a queue.
 
-pub mod keeper;
-mod mark;
-mod process;
-mod process_tree;
-mod relay;
-mod shutdown;
+mod job;
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -17,7 +12,8 @@ use clap::{Args, value_parser};
 use indicatif::ProgressBar;
 use millpond::internals::*;
 use millpond::{
-    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Lost, Nack, Queue, State, Worker,
+    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Json, Lost, Nack, Queue, State,
+    Worker,
 };
 use millpond_core::check::MAX_BATCH;
 use millpond_core::time::{Friendly, parse_duration};
@@ -25,12 +21,15 @@ use serde_json::json;
 
 use super::{Done, Session};
 use crate::failure::Failure;
+use crate::program::template::{self, Template};
+use crate::program::{self, Ending, Failed, Program, give_back};
 use crate::{output, progress};
-use keeper::Keeper;
-use process::{Ending, Failed, Program};
-use relay::Printer;
-use shutdown::Shutdown;
+use job::ResultForm;
 
+/// The exit status that makes a job dead at once. It is `EX_DATAERR` of `sysexits.h`.
+const DEAD_STATUS: i32 = 65;
+/// The exit status that has a job run again later, with no attempt used. It is `EX_TEMPFAIL`.
+const SNOOZE_STATUS: i32 = 75;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// The prefix of a worker's name when it opens a data directory directly, with no server. Only one
 /// process at a time can do that, so a lease with this prefix that is found on opening the
@@ -39,14 +38,19 @@ const DIRECTORY_OWNER: &str = "millpond work in the directory";
 
 /// Run a command for each job
 #[derive(Args)]
-#[command(after_help = "\
+#[command(after_help = format!("\
 The body arrives on standard input, and the rest in MILLPOND_ID, MILLPOND_ATTEMPT and the like.
-Exit status 0 finishes the job. Any other fails it, with standard error as its error.
+The body is also the item that a placeholder in the command stands for.
+Exit status 0 finishes the job, 65 makes it dead at once, and 75 has it run again after --snooze.
+Any other fails the attempt, with standard error as its error.
 Ctrl-C lets the running jobs finish, and a second one stops them.
+
+{}
 
 Examples:
   millpond work emails -- ./send-email.py
-  millpond work images --concurrency 4 --until-empty -- sh -c 'convert \"$(cat)\" \"$MILLPOND_ID.png\"'")]
+  millpond work images --concurrency 4 --until-empty -- convert {{}} {{.}}.png
+  millpond work checksums --result text -- sha256sum {{}}", template::HELP))]
 pub struct Work {
     queue: String,
     /// How many commands to run at once
@@ -58,6 +62,12 @@ pub struct Work {
     /// How soon the jobs come back if this worker is killed [default: the queue's lease]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     lease: Option<Duration>,
+    /// Store the command's standard output as the job's result, and do not print it
+    #[arg(long, value_name = "FORM")]
+    result: Option<ResultForm>,
+    /// How long a job waits after its command has exited with 75
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    snooze: Duration,
     /// The program and its arguments. No shell reads them
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -66,15 +76,14 @@ pub struct Work {
 /// The state that all running jobs share.
 struct Runner {
     program: Program,
+    result: Option<ResultForm>,
+    snooze: Duration,
     bar: ProgressBar,
     /// How many jobs are done. [`Worker`] counts them, since a job is done only once its ack has
     /// taken effect.
     done: Arc<AtomicU64>,
     failed: AtomicU64,
     died: AtomicU64,
-    shutdown: Shutdown,
-    /// The failure that would hit every job, such as a missing program. It ends the worker.
-    fault: std::sync::OnceLock<Failure>,
 }
 
 impl Work {
@@ -89,23 +98,26 @@ impl Work {
             end_leases_of_dead_run(broker, queue).await?;
         }
         let bar = if self.until_empty { progress::jobs() } else { progress::none() };
-        let printer = Printer::new(&bar, self.concurrency > 1);
-        let keeper = Keeper::start().map_err(|error| {
-            Failure::Failed(format!("cannot start the process that watches the commands: {error}"))
-        })?;
+        let options = program::Options {
+            concurrency: self.concurrency.into(),
+            holds_output: self.result.is_some(),
+            holds_errors: false,
+            timeout: None,
+        };
         let runner = Arc::new(Runner {
-            program: Program { command: self.command, queue: queue.clone(), printer, keeper },
+            program: Program::start(Template::parse(&self.command), options, &bar)?,
+            result: self.result,
+            snooze: self.snooze,
             bar,
             done: Arc::default(),
             failed: 0.into(),
             died: 0.into(),
-            shutdown: Shutdown::default(),
-            fault: Default::default(),
         });
+        let program = &runner.program;
         match before {
-            None => runner.note(&format!("there is no queue {queue:?} yet; creating it")).await,
+            None => program.note(&format!("there is no queue {queue:?} yet; creating it")).await,
             Some(found) if found.paused => {
-                runner
+                program
                     .note(&format!("{queue:?} is paused; `millpond queue resume` ends that"))
                     .await
             }
@@ -116,19 +128,19 @@ impl Work {
         let worker = worker.name(name(session)).count_done(runner.done.clone());
         let worker = self.lease.into_iter().fold(worker, Worker::lease);
         let worker = if self.until_empty { worker.until_empty() } else { worker };
-        let worker = worker.stop_on(runner.shutdown.draining.clone().cancelled_owned());
+        let worker = worker.stop_on(program.shutdown.draining.clone().cancelled_owned());
         let shared = runner.clone();
         tokio::select! {
             biased;
-            watched = runner.shutdown.watch_signals(&runner.program.printer) => watched?,
+            watched = program.watch_signals() => watched?,
             () = runner.show_progress(broker, queue), if !runner.bar.is_hidden() => {}
-            worked = worker.run(move |job| shared.clone().handle(job)) => worked?,
+            worked = worker.run_with_results(move |job| shared.clone().handle(job)) => worked?,
         }
         runner.bar.finish_and_clear();
-        if let Some(fault) = runner.fault.get() {
+        if let Some(fault) = program.fault.get() {
             return Err(fault.clone());
         } else if !self.until_empty {
-            return if runner.shutdown.stopping.is_cancelled() {
+            return if program.shutdown.stopping.is_cancelled() {
                 Err(Failure::Failed("stopped, and gave the running jobs back".into()))
             } else {
                 Ok(())
@@ -179,51 +191,65 @@ fn unfinished(counts: Counts) -> u64 {
 }
 
 impl Runner {
-    async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
-        let failed = match self.program.run(&job, &self.shutdown).await {
-            Ending::Succeeded => return Ok(()),
-            Ending::Stopped => return Err(JobError::release(Duration::ZERO)),
-            Ending::CannotRun(fault) => return self.give_up(Failure::Failed(fault)),
-            Ending::PipeClosed => return self.give_up(Failure::PipeClosed),
+    async fn handle(self: Arc<Self>, job: Job) -> Result<Option<Json>, JobError> {
+        match self.program.run(&job, job::input(&job)).await {
+            Ending::Succeeded(written) => {
+                let Some(form) = self.result else { return Ok(None) };
+                match job::result(written.output, form) {
+                    Ok(result) => Ok(result),
+                    // The work is done, so a retry would only repeat it and then fail the same way.
+                    Err(why) => Err(self.bury(&job, "its output cannot be its result", &why).await),
+                }
+            }
+            Ending::Unfit(why) => {
+                Err(self.bury(&job, "its body cannot go into the command", &why).await)
+            }
+            Ending::Stopped => Err(give_back()),
             Ending::Lost(lost) => {
                 // `died` is not counted up, since the job's fate is unknown here: another worker
                 // may be running it.
                 self.failed.fetch_add((lost == Lost::LeaseOver).into(), Relaxed);
-                self.note(&format!("job {}: {lost}, so its command was ended", job.id)).await;
-                return Err(lost.into());
+                self.program
+                    .note(&format!("job {}: {lost}, so its command was ended", job.id))
+                    .await;
+                Err(lost.into())
             }
-            Ending::Failed(failed) => failed,
-        };
-        Err(JobError::later(self.fail(job, failed)))
+            Ending::Failed(Failed { status: Some(SNOOZE_STATUS), .. }) => {
+                let (id, snooze) = (&job.id, Friendly(self.snooze));
+                let note =
+                    format!("job {id} exited with {SNOOZE_STATUS}; it will run again in {snooze}");
+                self.program.note(&note).await;
+                Err(JobError::release(self.snooze))
+            }
+            Ending::Failed(failed) => Err(JobError::later(self.fail(job, failed))),
+        }
     }
 
     /// Counts a failed command, prints a line about it, and returns the job's error. If the worker
     /// gets SIGTERM at about the same time, that may have caused the failure, so the job is
     /// released instead and loses no attempt.
     async fn fail(self: Arc<Self>, job: Job, failed: Failed) -> JobError {
-        if self.program.is_terminated_soon(&failed, &self.shutdown).await {
-            return JobError::release(Duration::ZERO);
+        if self.program.is_terminated_soon(&failed).await {
+            return give_back();
         }
-        let Failed { how, error, .. } = failed;
-        let is_last = job.is_last_attempt();
+        let Failed { how, error, status, .. } = failed;
+        let is_hopeless = status == Some(DEAD_STATUS);
+        let is_dead = is_hopeless || job.is_last_attempt();
         self.failed.fetch_add(1, Relaxed);
-        self.died.fetch_add(is_last.into(), Relaxed);
-        let next = if is_last { "it is dead" } else { "it will be retried" };
-        self.note(&format!("job {} failed on attempt {} ({how}); {next}", job.id, job.attempt))
-            .await;
-        JobError::from(if error.is_empty() { how } else { error })
+        self.died.fetch_add(is_dead.into(), Relaxed);
+        let next = if is_dead { "it is dead" } else { "it will be retried" };
+        let note = format!("job {} failed on attempt {} ({how}); {next}", job.id, job.attempt);
+        self.program.note(&note).await;
+        let error = if error.is_empty() { how } else { error };
+        if is_hopeless { JobError::dead(error) } else { error.into() }
     }
 
-    /// Stops the worker for a failure that would hit every job, and releases this job so that it
-    /// loses no attempt.
-    fn give_up(&self, fault: Failure) -> Result<(), JobError> {
-        self.fault.get_or_init(|| fault);
-        self.shutdown.draining.cancel();
-        Err(JobError::release(Duration::ZERO))
-    }
-
-    async fn note(&self, text: &str) {
-        self.shutdown.stopping.run_until_cancelled(self.program.printer.note(text)).await;
+    /// Counts a job that no retry would help, prints a line about it, and returns its error.
+    async fn bury(&self, job: &Job, what: &str, why: &str) -> JobError {
+        self.failed.fetch_add(1, Relaxed);
+        self.died.fetch_add(1, Relaxed);
+        self.program.note(&format!("job {} is dead, since {what}: {why}", job.id)).await;
+        JobError::dead(format!("{what}: {why}"))
     }
 
     /// Updates the progress bar each second, and never returns.
@@ -272,7 +298,7 @@ impl Runner {
         if died > 0 {
             return Err(Failure::Failed(format!("{} died; {advice}", output::count(died, "job"))));
         }
-        if left > 0 && self.shutdown.draining.is_cancelled() {
+        if left > 0 && self.program.shutdown.draining.is_cancelled() {
             return Err(Failure::Failed(format!(
                 "stopped with {} left; run this again to go on",
                 output::count(left, "job")

@@ -1,5 +1,7 @@
-//! `millpond work`, and a client whose server comes and goes.
+//! `millpond work` and `millpond run`, and a client whose server comes and goes.
 
+mod answers;
+mod batches;
 mod commands;
 mod outages;
 

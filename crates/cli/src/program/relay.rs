@@ -1,17 +1,15 @@
-//! Copies the output of the jobs' commands to the worker's own, in whole lines and without garbling
-//! the progress bar. It also keeps each command's standard error, to store as the job's error if
-//! the command fails.
+//! Reads one stream of a command's output, and passes it on in whole lines or holds it back. It
+//! also keeps the stream's start and end, to store as the job's error if the command fails.
 
-use std::io::{self, IsTerminal, Write};
-use std::sync::Arc;
+use std::io;
 use std::time::Duration;
 
-use indicatif::ProgressBar;
-use millpond_text as text;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+
+use super::printer::{Held, Printer, Stream};
 
 /// How long to wait for the end of a command's output after its exit. A process that it left behind
 /// can keep the pipe open.
@@ -25,70 +23,19 @@ const READ_BYTES: usize = 16 << 10;
 /// The longest line that is passed on whole. A longer one is passed on in pieces.
 const LINE_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    Output,
-    Errors,
-}
-
-/// The writer of the worker's standard output and standard error. It writes one piece at a time
-/// over both, since they may be the same pipe.
-#[derive(Clone)]
-pub struct Printer {
-    /// The progress bar, or `None` if it is hidden.
-    bar: Option<ProgressBar>,
-    is_concurrent: bool,
-    turn: Arc<Mutex<()>>,
-}
-
-impl Printer {
-    pub fn new(bar: &ProgressBar, is_concurrent: bool) -> Self {
-        let bar = (!bar.is_hidden()).then(|| bar.clone());
-        Self { bar, is_concurrent, turn: Arc::default() }
-    }
-
-    /// Returns whether another command or the progress bar can write to `stream` in the middle of a
-    /// command's line.
-    pub fn is_shared(&self, stream: Stream) -> bool {
-        self.is_concurrent || self.bar_on(stream).is_some()
-    }
-
-    pub async fn note(&self, text: &str) {
-        let line = format!("millpond: {}\n", text::sanitize(text));
-        // A failed write is ignored, since standard error is where it would be reported.
-        let _ = self.write(Stream::Errors, line.into()).await;
-    }
-
-    fn bar_on(&self, stream: Stream) -> Option<&ProgressBar> {
-        self.bar.as_ref().filter(|_| stream == Stream::Errors || io::stdout().is_terminal())
-    }
-
-    /// Writes `bytes` on another thread, so that a reader that stalls does not keep leases from
-    /// being extended.
-    async fn write(&self, stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
-        let turn = self.turn.clone().lock_owned().await;
-        let bar = self.bar_on(stream).cloned();
-        let write = move || {
-            let _turn = turn;
-            match stream {
-                Stream::Output => {
-                    io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())
-                }
-                Stream::Errors => io::stderr().write_all(&bytes),
-            }
-        };
-        let writing = tokio::task::spawn_blocking(move || match bar {
-            Some(bar) => bar.suspend(write),
-            None => write(),
-        });
-        writing.await?
-    }
-}
-
 /// A handle to the task that passes on one stream of one command.
 pub struct Relay {
     command_ended: CancellationToken,
-    report: oneshot::Receiver<io::Result<String>>,
+    report: oneshot::Receiver<io::Result<Relayed>>,
+}
+
+/// What is left of a stream once its command has ended.
+#[derive(Default)]
+pub struct Relayed {
+    /// The start and the end of its text.
+    pub ends: String,
+    /// All of it if it was held back, and otherwise nothing.
+    pub held: Held,
 }
 
 impl Relay {
@@ -96,16 +43,19 @@ impl Relay {
         from: impl AsyncRead + Unpin + Send + 'static,
         to: Stream,
         printer: Printer,
+        is_held: bool,
     ) -> Self {
         let command_ended = CancellationToken::new();
         let (sender, report) = oneshot::channel();
         let ended = command_ended.clone();
+        let held = is_held.then(Held::default);
         tokio::spawn(async move {
-            let mut flow =
-                Flow { from, to, printer, line: Vec::new(), head_and_tail: HeadAndTail::default() };
+            let head_and_tail = HeadAndTail::default();
+            let mut flow = Flow { from, to, printer, held, line: Vec::new(), head_and_tail };
             let passed = flow.pass_on(&ended).await;
             let is_writable = passed.is_ok();
-            let _ = sender.send(passed.map(|()| flow.head_and_tail.text()));
+            let held = flow.held.take().unwrap_or_default();
+            let _ = sender.send(passed.map(|()| Relayed { ends: flow.head_and_tail.text(), held }));
             if is_writable {
                 // Keep copying, since a process that the command left running may still write to
                 // the pipe.
@@ -115,9 +65,9 @@ impl Relay {
         Self { command_ended, report }
     }
 
-    /// Waits until all that the ended command wrote is passed on, and returns the start and the end
-    /// of that text. It fails if standard output could not be written.
-    pub async fn finish(self) -> io::Result<String> {
+    /// Waits until all that the ended command wrote is passed on or held. It fails if standard
+    /// output, or the file that holds the stream, could not be written.
+    pub async fn finish(self) -> io::Result<Relayed> {
         self.command_ended.cancel();
         self.report.await.map_err(io::Error::other)?
     }
@@ -128,6 +78,8 @@ struct Flow<R> {
     from: R,
     to: Stream,
     printer: Printer,
+    /// Where the stream goes in place of the printer, if it is held back.
+    held: Option<Held>,
     /// The start of a line whose end has not come.
     line: Vec<u8>,
     head_and_tail: HeadAndTail,
@@ -160,6 +112,10 @@ impl<R: AsyncRead + Unpin> Flow<R> {
             }
             let read = &buffer[..count];
             self.head_and_tail.add(read);
+            if let Some(held) = &mut self.held {
+                held.add(read)?;
+                continue;
+            }
             let ready = match is_shared && self.line.len() < LINE_BYTES {
                 true => memchr::memrchr(b'\n', read).map_or(0, |at| at + 1),
                 false => count,

@@ -2,12 +2,13 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::relay::Printer;
+use super::printer::Printer;
 
 #[derive(Default)]
 pub struct Shutdown {
@@ -15,6 +16,8 @@ pub struct Shutdown {
     pub draining: CancellationToken,
     /// Canceled once the running commands are to be ended too.
     pub stopping: CancellationToken,
+    /// Whether any signal has come. A failure can begin a shutdown too.
+    pub is_signaled: AtomicBool,
     /// When the first SIGTERM came.
     pub terminated_at: OnceLock<Instant>,
 }
@@ -41,6 +44,7 @@ impl Shutdown {
                 _ = hangup.recv() => true,
                 _ = quit.recv() => true,
             };
+            self.is_signaled.store(true, Relaxed);
             if is_urgent || self.draining.is_cancelled() {
                 self.stopping.cancel();
             } else {
