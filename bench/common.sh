@@ -34,6 +34,12 @@ use_scratch() {
     trap '"$bench/peers.sh" stop "$scratch/server"; rm -rf "$scratch"' EXIT
 }
 
+# Starts a Redis that keeps nothing on disk, and sets REDIS_URL. It ends with this script, when its end of a pipe closes.
+start_redis() {
+    export REDIS_URL=redis://127.0.0.1:$((port + 2))
+    exec 3> >(redis-server --bind 127.0.0.1 --port $((port + 2)) --dir "$scratch" --save '' >/dev/null & cat; kill $!)
+}
+
 # The functions below start, load and inspect a millpond server in $scratch.
 start() { "$bench/peers.sh" start millpond durable "$port" "$scratch/server" >/dev/null; }
 load() { "$QLOAD" millpond --port "$port" "$@"; }

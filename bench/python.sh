@@ -15,10 +15,8 @@ venv=$bench/target/python
 "$venv/bin/pip" install --quiet --disable-pip-version-check 'celery[redis]' 'dramatiq[redis]' hiredis "$bench/../clients/python"
 
 start
-redis_port=$((port + 2))
-# Redis ends with this script, when its end of the pipe closes.
-exec 3> >(redis-server --bind 127.0.0.1 --port $redis_port --dir "$scratch" --save '' >/dev/null & cat; kill $!)
-export MILLPOND_URL=http://127.0.0.1:$port REDIS_URL=redis://127.0.0.1:$redis_port PYTHONDONTWRITEBYTECODE=1
+start_redis
+export MILLPOND_URL=http://127.0.0.1:$port PYTHONDONTWRITEBYTECODE=1
 "$venv/bin/python" "$bench/python/compare.py"
 echo
 "$venv/bin/python" --version

@@ -23,7 +23,8 @@ use millpond::internals::*;
 use millpond::{Job, JobError, Lost};
 use millpond_core::time::Friendly;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Signal};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
@@ -49,6 +50,8 @@ const SIGNAL_LAG: Duration = Duration::from_millis(500);
 /// that caused the failure too. The job is then released instead. It is shorter than
 /// [`SIGNAL_LAG`], since it delays each retry.
 const FAILURE_LAG: Duration = Duration::from_millis(200);
+/// The most files that the worker has open for one command: its pipes, its process and what is held.
+const FILES_PER_COMMAND: u64 = 6;
 
 /// The command that is run for each job, and the state that all its runs share.
 pub struct Program {
@@ -120,6 +123,7 @@ enum Exit {
 
 impl Program {
     pub fn start(template: Template, options: Options, bar: &ProgressBar) -> Result<Self, Failure> {
+        allow_open_files(FILES_PER_COMMAND * (options.concurrency as u64 + 16));
         let keeper = Keeper::start().map_err(|error| {
             Failure::Failed(format!("cannot start the process that watches the commands: {error}"))
         })?;
@@ -245,7 +249,10 @@ impl Program {
 
     /// Fails the job if the next may fare better, and otherwise stops the worker.
     fn cannot_start(&self, program: &OsString, error: &io::Error) -> Ending {
-        let how = format!("cannot run {program:?}: {error}");
+        let mut how = format!("cannot run {program:?}: {error}");
+        if error.raw_os_error() == Some(Errno::MFILE.raw_os_error()) {
+            how += "; run fewer at once, or raise `ulimit -n`";
+        }
         let passing =
             [ErrorKind::ArgumentListTooLong, ErrorKind::OutOfMemory, ErrorKind::WouldBlock];
         if passing.contains(&error.kind()) || self.template.has_varying_program() {
@@ -336,6 +343,14 @@ pub fn give_back() -> JobError {
     JobError::release(Duration::ZERO)
 }
 
+/// Raises the limit on open files to `needed`, if it may. It goes no higher, since commands inherit
+/// the limit, and some programs are slow or wrong with a high one.
+fn allow_open_files(needed: u64) {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let current = current.map(|files| files.max(needed.min(maximum.unwrap_or(needed))));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+}
+
 async fn finish(relay: Option<Relay>) -> io::Result<Relayed> {
     match relay {
         Some(relay) => relay.finish().await,
@@ -350,7 +365,7 @@ fn write_failure(error: io::Error) -> Failure {
     }
 }
 
-fn is_output_closed() -> bool {
+pub fn is_output_closed() -> bool {
     let output = io::stdout();
     let mut watched = [PollFd::new(&output, PollFlags::OUT)];
     poll(&mut watched, Some(&Timespec::default())).is_ok()

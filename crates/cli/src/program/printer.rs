@@ -20,7 +20,7 @@ pub enum Stream {
 /// All that a command has written to one stream, kept back until the command has ended.
 pub struct Held {
     bytes: SpooledTempFile,
-    last_byte: Option<u8>,
+    pub last_byte: Option<u8>,
 }
 
 /// The writer of the worker's standard output and standard error. It writes one piece at a time

@@ -9,12 +9,14 @@ use std::path::Path;
 pub const HELP: &str = "\
 Placeholders, for the item logs/a.tar.gz:
   {}    logs/a.tar.gz      {/}   a.tar.gz      {//}  logs      {%}  the slot, from 1 to -j
-  {.}   logs/a.tar         {/.}  a.tar         {#}   its id    {{}} a plain {}";
+  {.}   logs/a.tar         {/.}  a.tar         {{}}  a plain {}
+  {#}   the item's number in the list, or the job's id";
 
 /// The longest item. Linux refuses an argument of 128 KiB.
 pub const LONGEST_ITEM: usize = 100_000;
 
-const SHELLS: [&str; 7] = ["sh", "ash", "bash", "dash", "fish", "ksh", "zsh"];
+/// The programs whose `-c` takes a script for a shell.
+const SHELLS: &str = "sh ash bash rbash csh tcsh dash fish ksh mksh zsh su runuser flock";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Placeholder {
@@ -108,7 +110,10 @@ impl Placeholder {
         let name = path.file_name().unwrap_or(path.as_os_str());
         Ok(match self {
             Self::Whole => item.into(),
-            Self::WithoutExtension => path.with_extension("").into_os_string().into_vec(),
+            Self::WithoutExtension => {
+                let extension = path.extension().map(|it| [b".", it.as_bytes()].concat());
+                extension.and_then(|it| item.strip_suffix(&it[..])).unwrap_or(item).into()
+            }
             Self::Name => name.as_bytes().into(),
             Self::Stem => path.file_stem().unwrap_or(name).as_bytes().into(),
             Self::Directory => match path.parent().unwrap_or(path).as_os_str().as_bytes() {
@@ -150,14 +155,25 @@ fn placeholders(word: &[Piece]) -> impl Iterator<Item = Placeholder> {
     })
 }
 
-/// Returns the position of the script in a command such as `sudo bash -ec SCRIPT`.
+/// Returns the position of the script in a command such as `sudo bash -ceo pipefail SCRIPT`.
 fn find_script(command: &[OsString]) -> Option<usize> {
-    let is_shell = |word: &OsStr| SHELLS.iter().any(|shell| Path::new(word).ends_with(shell));
-    let is_dash_c = |word: &[u8]| matches!(word, [b'-', flags @ ..] if flags.contains(&b'c') && flags[0] != b'-');
-    let mut words = command.iter().enumerate();
-    words.find(|(_, word)| is_shell(word))?;
-    words.find(|(_, word)| is_dash_c(word.as_bytes()))?;
-    words.find(|(_, word)| !word.as_bytes().starts_with(b"-")).map(|(at, _)| at)
+    let is_shell = |word| SHELLS.split(' ').any(|shell| Path::new(word).ends_with(shell));
+    let shell = command.iter().position(is_shell)?;
+    let mut has_dash_c = false;
+    let mut values_to_come = 0;
+    for (at, word) in command.iter().enumerate().skip(shell + 1) {
+        match word.as_bytes() {
+            _ if values_to_come > 0 => values_to_come -= 1,
+            [b'-', b'-', name @ ..] => has_dash_c |= name == b"command",
+            [b'-' | b'+', flags @ ..] => {
+                has_dash_c |= flags.contains(&b'c');
+                values_to_come = flags.iter().filter(|flag| b"oO".contains(flag)).count();
+            }
+            _ if has_dash_c => return Some(at),
+            _ => {}
+        }
+    }
+    None
 }
 
 /// Refuses a value that a shell would not take as plain text. One that passes means the same inside
@@ -169,7 +185,8 @@ fn check_is_plain(value: &[u8]) -> Result<(), String> {
         None => Ok(()),
         Some(byte) => Err(format!(
             "it has the character {:?}, which the shell could read as code. Pass it beside the \
-             script: sh -c 'gzip \"$1\"' sh {{}}",
+             script: sh -c 'gzip \"$1\"' sh {{}}. Where the script means the braces themselves, \
+             double them: {{{{}}}}",
             char::from(*byte)
         )),
     }

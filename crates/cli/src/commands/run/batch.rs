@@ -19,7 +19,7 @@ use super::record::Record;
 use crate::commands::Done;
 use crate::failure::Failure;
 use crate::output;
-use crate::program::{Ending, Failed, Held, Input, Program, give_back};
+use crate::program::{Ending, Failed, Held, Input, Program, Written, give_back, is_output_closed};
 
 /// How many characters of an item or an error are shown in a line about it.
 const SHOWN_CHARACTERS: usize = 200;
@@ -39,6 +39,8 @@ struct Tally {
     record: Record,
     /// Why each item that is out of retries has failed, by its index.
     failures: BTreeMap<usize, String>,
+    /// The last byte that this run has written to standard output.
+    last_output: Option<u8>,
 }
 
 /// Returns the id of an item's job, which is its number in the list.
@@ -49,7 +51,7 @@ pub fn id_of(index: usize) -> String {
 impl Batch {
     pub fn new(program: Program, items: Vec<Vec<u8>>, record: Record, bar: ProgressBar) -> Self {
         let skipped = record.done();
-        let tally = Mutex::new(Tally { record, failures: BTreeMap::new() });
+        let tally = Mutex::new(Tally { record, failures: BTreeMap::new(), last_output: None });
         Self { program, is_over: CancellationToken::new(), items, skipped, bar, tally }
     }
 
@@ -71,7 +73,7 @@ impl Batch {
         {
             Ending::Succeeded(written) => {
                 // An item is done only once its output is written.
-                if !self.program.print(written, None).await {
+                if !self.print(written, None).await {
                     return Err(give_back());
                 }
                 let mut tally = self.tally();
@@ -81,25 +83,23 @@ impl Batch {
                 self.show_progress(&tally);
                 Ok(())
             }
-            Ending::Failed(failed) => Err(JobError::later(self.fail(job, index, failed))),
+            Ending::Failed(failed) => Err(self.fail(&job, index, failed).await),
             Ending::Unfit(why) => Err(JobError::dead(why)),
             Ending::Lost(lost) => Err(lost.into()),
             Ending::Stopped => Err(give_back()),
         }
     }
 
-    async fn fail(self: Arc<Self>, job: Job, index: usize, failed: Failed) -> JobError {
-        if self.program.is_terminated_soon(&failed).await {
-            return give_back();
-        }
+    async fn fail(&self, job: &Job, index: usize, failed: Failed) -> JobError {
         let Failed { how, error, mut written, .. } = failed;
-        let mut note = format!("{} failed ({how})", shown(&text::body(&self.items[index])));
+        let mut note =
+            format!("item \"{}\" failed ({how})", shown(&text::body(&self.items[index])));
         if !job.is_last_attempt() {
             // The retry writes the output again, and a reader should get it only once.
             written.output = Held::default();
             note += &format!(" on attempt {}; it will be retried", job.attempt);
         }
-        self.program.print(written, Some(note)).await;
+        self.print(written, Some(note)).await;
         if job.is_last_attempt() {
             let cause = shown(cause_of(&error));
             let why = if cause.is_empty() { how.clone() } else { format!("{how}: {cause}") };
@@ -108,6 +108,13 @@ impl Batch {
             self.show_progress(&tally);
         }
         JobError::from(if error.is_empty() { how } else { error })
+    }
+
+    async fn print(&self, written: Written, note: Option<String>) -> bool {
+        if let last @ Some(_) = written.output.last_byte {
+            self.tally().last_output = last;
+        }
+        self.program.print(written, note).await
     }
 
     fn show_progress(&self, tally: &Tally) {
@@ -124,7 +131,7 @@ impl Batch {
     /// Keeps or removes the record, and sums up. It fails unless every item is done.
     pub fn finish(&self, took: Duration, is_json: bool) -> Done {
         self.bar.finish_and_clear();
-        let Tally { record, failures } = &mut *self.tally();
+        let Tally { record, failures, last_output } = &mut *self.tally();
         let (done, failed) = (record.done(), failures.len());
         let left = self.items.len() - done - failed;
         let fault = self.program.fault.get();
@@ -141,6 +148,9 @@ impl Batch {
             let (failures, skipped) = (failures.collect::<Vec<_>>(), self.skipped);
             let summary = json!({"done": done - skipped, "skipped": skipped, "failed": failures, "left": left});
             // The exit status has to tell of the items, even if nobody reads this.
+            if last_output.is_some_and(|last| last != b'\n') {
+                let _ = output::line("");
+            }
             let _ = output::json(&summary);
         }
         if failed > 0 {
@@ -152,12 +162,14 @@ impl Batch {
         let took = Friendly(Duration::from_millis(took.as_millis() as u64 / 100 * 100));
         let summary =
             format!("{done} of {} done in {took}", output::count(self.items.len() as u64, "item"));
-        let advice = if is_kept { "; run the same command again to do the rest" } else { "" };
+        let advice = if is_kept { advice_to_go_on(last_output.is_some()) } else { "" };
         match fault {
             Some(Failure::PipeClosed) if is_output_lost => {
                 Err(Failure::Failed(format!("stopped, since the output was closed; {summary}")))
             }
-            Some(fault @ Failure::Failed(_)) => Err(fault.clone()),
+            Some(Failure::Failed(fault)) => {
+                Err(Failure::Failed(format!("{fault}\nmillpond: stopped with {summary}{advice}")))
+            }
             _ if left > 0 => Err(Failure::Failed(format!("stopped with {summary}{advice}"))),
             _ if failed > 0 => Err(Failure::Failed(format!("{summary}{advice}"))),
             _ => {
@@ -171,6 +183,19 @@ impl Batch {
 
     fn tally(&self) -> MutexGuard<'_, Tally> {
         self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Says how to do the rest of a batch without losing what the items that are done have printed.
+fn advice_to_go_on(has_output: bool) -> &'static str {
+    if !has_output || io::stdout().is_terminal() {
+        "; run the same command again to do the rest"
+    } else if is_output_closed() {
+        ". The program that read their output has ended, and may have lost it. Run the same command \
+         again to do the rest, or with --from-scratch to get all of the output"
+    } else {
+        "; run the same command again to do the rest. That run prints only its own output, so append it \
+         to a file with >>"
     }
 }
 

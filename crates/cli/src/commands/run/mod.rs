@@ -42,6 +42,7 @@ const BAR_INTERVAL: Duration = Duration::from_millis(250);
 #[command(after_help = format!("\
 If the command has no placeholder for the item, the item is its last argument.
 After Ctrl-C, a crash or failed items, the same command with the same list does only what is left.
+It prints only those items' output, so add that to a file with >>.
 Ctrl-C lets the running commands finish, and a second one stops them.
 
 {}
@@ -93,7 +94,7 @@ impl Run {
         let program = self.command[0].to_string_lossy();
         let fault = if self.timeout.is_some_and(|timeout| timeout.is_zero()) {
             "--timeout is 0; give a length such as 30s, or leave it out"
-        } else if self.command.iter().any(|word| word == ":::") {
+        } else if self.command.iter().any(|word| word.as_encoded_bytes().starts_with(b":::")) {
             "the items come from standard input: printf '%s\\n' a b c | millpond run -- COMMAND"
         } else if program.contains(' ') && !Path::new(&*program).exists() {
             "no shell reads the command, so give each of its words by itself. For pipes and \
@@ -107,10 +108,8 @@ impl Run {
     }
 
     fn settings(&self) -> Result<SettingsChange, Failure> {
-        let rate: SettingsChange = config::parse_flags(
-            &serde_json::json!({"rate": self.rate.as_deref().unwrap_or("none")}),
-        )
-        .map_err(Failure::Usage)?;
+        let rate = serde_json::json!({"rate": self.rate.as_deref().unwrap_or("none")});
+        let rate: SettingsChange = config::parse_flags(&rate).map_err(|_| bad_rate())?;
         // The queue ends with this process, so no lease need ever lapse, not even after Ctrl-Z.
         Ok(rate
             .lease(Limit::Unlimited)
@@ -146,17 +145,14 @@ impl Run {
     ) -> Done {
         let began = Instant::now();
         let broker = Broker::open("memory:").await?;
-        broker
-            .configure(QUEUE, settings)
-            .await
-            .map_err(|error| Failure::Usage(error.to_string()))?;
+        let queue = broker.configure(QUEUE, settings).await.map_err(|_| bad_rate())?;
         let record = Record::open(&self.command, &items, self.from_scratch)?;
         let _dashboard = self.http.map(|port| show_dashboard(&broker, port)).transpose()?;
         let left: Vec<_> = (0..items.len()).filter(|index| record.is_left(*index)).collect();
         if record.done() > 0 {
             output::note(&format!(
-                "millpond: an earlier run has done {} of {}, so this one does the other {}; \
-                 --from-scratch does them all",
+                "millpond: an earlier run has done {} of {}, so this one does and prints only the \
+                 other {}; --from-scratch does them all",
                 record.done(),
                 output::count(items.len() as u64, "item"),
                 left.len()
@@ -175,7 +171,10 @@ impl Run {
             holds_errors: true,
             timeout: self.timeout,
         };
-        let bar = progress::items(left.len());
+        let shortest = queue.settings.rate.finite().map_or(Duration::ZERO, |rate| {
+            rate.per.saturating_mul((left.len().saturating_sub(1) as u64 / rate.limit) as u32)
+        });
+        let bar = progress::items(left.len(), shortest);
         bar.enable_steady_tick(BAR_INTERVAL);
         let syncing = keep_syncing(record.handle()?);
         let batch =
@@ -195,9 +194,15 @@ impl Run {
     }
 }
 
+fn bad_rate() -> Failure {
+    Failure::Usage(
+        "--rate takes a count from 1 and a length of time, such as 5/1s or 100/1m".into(),
+    )
+}
+
 fn show_dashboard(broker: &Broker, port: u16) -> Result<Server, Failure> {
     let listeners = Listeners::bind([(Port::Http, Address::Loopbacks(port))])
-        .map_err(|error| Failure::Failed(error.to_string()))?;
+        .map_err(|error| Failure::Failed(error.to_string().replace(", or off", "")))?;
     if let Some(address) = listeners.addresses(Port::Http).next() {
         output::note(&format!("millpond: the dashboard is at http://{address}/"));
     }

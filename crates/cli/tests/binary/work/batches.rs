@@ -71,7 +71,7 @@ fn placeholders_stand_for_parts_of_the_item() {
         batch(&dir, &words, "logs.d/a.tar.gz\n.bashrc\n/b/\n{/}\n").ok(),
         "logs.d/a.tar.gz logs.d/a.tar a.tar.gz logs.d a.tar 1 1 {} {/} {x} {\n\
          .bashrc .bashrc .bashrc . .bashrc 2 1 {} {/} {x} {\n\
-         /b/ /b b / b 3 1 {} {/} {x} {\n\
+         /b/ /b/ b / b 3 1 {} {/} {x} {\n\
          {/} {/} } { } 4 1 {} {/} {x} {\n"
     );
     assert_eq!(batch(&dir, &["--", "echo", "-n", "{#}:"], "a").ok(), "1: a");
@@ -93,6 +93,11 @@ fn an_item_is_any_bytes_and_no_shell_reads_it() {
     let refused = batch(&dir, &script, "fine\n$(touch x)\n");
     assert_eq!(refused.out, "");
     refused.fails(1, "item 2, $(touch x): it has the character '$'");
+    for shell in ["bash -ceuo pipefail", "bash -c -O extglob +x", "/bin/sh -e -c --", "flock f -c"]
+    {
+        let words: Vec<_> = shell.split(' ').chain(["echo {}"]).collect();
+        batch(&dir, &words, "a;touch x").fails(1, "the shell could read as code");
+    }
     assert!(!dir.path().join("x").exists());
     assert_eq!(batch(&dir, &["sh", "-c", "{}"], "echo a | tr a b\n").ok(), "b\n");
 }
@@ -115,7 +120,7 @@ fn mistakes_are_named_before_anything_runs() {
     batch(&dir, &["echo"], format!("a\n{}", "b".repeat(100_001))).fails(1, "item 2, bbb");
     batch(&dir, &["gzip {} >{}.gz"], "a").fails(2, "no shell reads the command");
     batch(&dir, &["echo", ":::", "a"], "").fails(2, "standard input");
-    batch(&dir, &["--rate", "fast", "echo"], "a").fails(2, "is not a rate");
+    batch(&dir, &["--rate", "fast", "echo"], "a").fails(2, "--rate takes");
     batch(&dir, &["--rate", "0/1s", "echo"], "a").fails(2, "rate");
     batch(&dir, &["--timeout", "0s", "echo"], "a").fails(2, "--timeout");
     batch(&dir, &["--url", "./jobs", "echo"], "a").fails(2, "millpond work");
@@ -170,6 +175,25 @@ fn failed_items_are_listed_and_are_all_that_the_next_run_does() {
 }
 
 #[test]
+fn one_at_a_time_output_is_in_order_and_the_advice_keeps_it_from_being_overwritten() {
+    let script = "printf $1; [ $1 != 2 ]";
+    let output = batch(&scratch(), &["-j1", "--json", "sh", "-c", script, "sh"], "1\n2\n3\n4\n");
+    assert!(output.out.starts_with("1234\n{"), "{}", output.out);
+    output.fails(1, "with >>");
+}
+
+#[test]
+fn more_commands_run_at_once_than_the_usual_limit_on_open_files_allows() {
+    let dir = scratch();
+    // Each command waits until all have started.
+    let script = r#"ulimit -Sn 64; seq 40 | "$0" run -j40 sh -c '
+        echo >>started; until [ $(wc -l <started) = 40 ]; do sleep 0.2; done'"#;
+    let mut shell = Command::new("sh");
+    shell.current_dir(&dir).env("XDG_STATE_HOME", dir.path());
+    run(shell.args(["-c", script, env!("CARGO_BIN_EXE_millpond")]), b"").ok();
+}
+
+#[test]
 fn a_different_batch_skips_nothing() {
     let dir = scratch();
     scripted(&dir, &[], "a\nbad\n").fails(1, "1 of 2");
@@ -197,7 +221,7 @@ fn only_the_last_attempts_output_is_printed() {
     let script =
         "echo out $MILLPOND_ATTEMPT; echo err $MILLPOND_ATTEMPT >&2; [ $MILLPOND_ATTEMPT = 2 ]";
     let output = batch(&dir, &["--retries", "5", "sh", "-c", script], "a");
-    let note = "millpond: a failed (exit status 1) on attempt 1; it will be retried";
+    let note = "millpond: item \"a\" failed (exit status 1) on attempt 1; it will be retried";
     assert_eq!(output.err, format!("err 1\n{note}\nerr 2\n"));
     assert_eq!(output.ok(), "out 2\n");
 }
@@ -214,7 +238,9 @@ fn after_a_crash_what_is_left_is_done_and_a_second_run_meanwhile_is_refused() {
 
     fs::write(dir.path().join("mended"), "").unwrap();
     let output = scripted(&dir, &[], list);
-    assert!(output.err.contains("has done 1 of 4 items, so this one does the other 3"));
+    assert!(
+        output.err.contains("has done 1 of 4 items, so this one does and prints only the other 3")
+    );
     output.ok();
     assert_eq!(ran(&dir), "bad wait b");
 }
