@@ -34,3 +34,10 @@ python_versions=(3.10 3.13)
 uv() {
     PYENV_VERSION=$(IFS=: && echo "${python_versions[*]}") target/python/bin/uv "$@"
 }
+
+# install_npm_package DIR...: packs clients/typescript, and installs that in each directory, with what it depends on.
+install_npm_package() {
+    local package project
+    package=$(realpath "$1")/$(npm pack --silent --pack-destination "$1" "$(realpath "$(dirname "${BASH_SOURCE[0]}")/../clients/typescript")")
+    for project; do npm install --silent --no-audit --no-fund --prefix "$project" "$package"; done
+}

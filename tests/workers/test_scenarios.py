@@ -30,6 +30,7 @@ WORKERS = {
     ],
     "python": [*PYTHON, "tests.workers.tasks:plain"],
     "python_async": [*PYTHON, "tests.workers.tasks:awaiting"],
+    "typescript": ["node", "tests/workers/tasks.cjs"],
 }
 if command := os.environ.get("WORKER"):
     WORKERS = {"given": shlex.split(command)}

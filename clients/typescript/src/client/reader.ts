@@ -1,0 +1,169 @@
+// Reads a topic for a group, and settles each event by how the loop's body ends.
+//
+// | the body                                            | its event                      |
+// | --------------------------------------------------- | ------------------------------ |
+// | runs to its end, so that the loop asks for the next | is acked, together with others |
+// | leaves the loop, by an error, `break` or `return`   | is nacked                      |
+//
+// An iterator cannot tell a `break` from an error, so neither can be an ack.
+
+import type { WireBody } from "../bodies.js";
+import { type Duration, milliseconds, sleep } from "../durations.js";
+import { describe, isPassing, messageOf } from "../errors.js";
+import { type Optional, checkNames } from "../options.js";
+import { type Event, type GroupInfo, type Settled, readEvent } from "../replies.js";
+import { type Server, path } from "../server.js";
+
+export type ReadOptions = Optional<{
+  /** Ends the loop, within a second or after the present event, when it aborts. */
+  signal: AbortSignal;
+  /** Whether the loop ends once the group has handled every event. By default it waits for more. */
+  untilEnd: boolean;
+  /** How many events are fetched at once: 256 by default. */
+  batch: number;
+  /** How soon the events come again if this process vanishes, or its event loop is blocked: a minute by default. */
+  lease: Duration;
+}>;
+
+/** An event that a group has been given. */
+export interface GroupEvent<Data = unknown> extends Event {
+  /** The number of this attempt, from 1. */
+  attempt: number;
+  json<T = Data>(): T;
+  /** Counts the event as handled. Call it before leaving the loop early. */
+  ack(): void;
+  /** Has the event come again after the group's backoff, or gives it up as `dead`. */
+  fail(error: unknown, options?: { dead?: boolean }): void;
+}
+
+type Leased = WireBody & { receipt: string };
+/** The fields of an event's nack. */
+type Failure = { error: string; dead?: true };
+
+// A poll that is dropped as it is answered keeps its events from the group for a whole lease. So a reader lets each
+// end, and one that may be stopped waits only briefly.
+const LONG_WAIT = 20_000;
+const SHORT_WAIT = 1000;
+/** How often acks are sent and leases extended, while a batch is being worked through. */
+const REPORT_INTERVAL = 1000;
+const RETRY_PAUSE = 250;
+const LEFT: Failure = { error: "the loop was left at this event, by an error or with no `ack()`" };
+
+export class Reader<Data> {
+  readonly #server: Server;
+  readonly #route: string;
+  readonly #options: ReadOptions;
+  readonly #lease: number;
+  /** The events that are leased and not yet handled, in order. The first is the one in the loop's body. */
+  #unread: Leased[] = [];
+  #handled: Leased[] = [];
+  /** The report that a timer has begun, while it is under way. */
+  #reporting: Promise<void> | undefined;
+  /** The events whose leases could not be extended. Another reader may have them by now. */
+  readonly #lost = new WeakSet<Leased>();
+
+  constructor(server: Server, topic: string, group: string, options: ReadOptions) {
+    checkNames(options, ["signal", "untilEnd", "batch", "lease"]);
+    this.#server = server;
+    this.#route = path("topics", topic, "groups", group);
+    this.#options = options;
+    this.#lease = milliseconds("lease", options.lease ?? 60_000);
+  }
+
+  async *events(): AsyncGenerator<GroupEvent<Data>, void> {
+    while (await this.#persist(() => this.#poll())) {
+      const timer = setInterval(() => this.#beginReport(), Math.min(REPORT_INTERVAL, this.#lease / 3));
+      let failure: Failure | undefined;
+      try {
+        while (!failure && !this.#options.signal?.aborted) {
+          const [leased] = this.#unread;
+          if (!leased || this.#lost.has(leased)) break;
+          let isAcked = false;
+          let isLeft = true;
+          const ack = () => void (isAcked = true);
+          const fail: GroupEvent["fail"] = (error, options) => {
+            if (this.#unread[0] !== leased)
+              throw new Error("the loop has gone on, so this event is acked already");
+            failure = { error: describe(error), ...(options?.dead && { dead: true }) };
+          };
+          try {
+            yield { ...readEvent(leased), ack, fail } as GroupEvent<Data>;
+            isLeft = false;
+          } finally {
+            if (isLeft && !isAcked) failure ??= LEFT;
+            if (!failure) this.#handled.push(...this.#unread.splice(0, 1));
+          }
+        }
+      } finally {
+        clearInterval(timer);
+        await this.#reporting;
+        await this.#persist(() => this.#endBatch(failure));
+      }
+    }
+  }
+
+  /** Waits for the next batch, and returns false if the loop is to end instead. */
+  async #poll(): Promise<boolean> {
+    const { signal, untilEnd, batch } = this.#options;
+    const usualWait = signal || untilEnd ? SHORT_WAIT : LONG_WAIT;
+    for (let wait = untilEnd ? 0 : usualWait; !signal?.aborted; wait = usualWait) {
+      const request = { max: batch, lease: this.#lease / 1000, wait: wait / 1000 };
+      const route = `${this.#route}/poll`;
+      const reply = await this.#server.call<{ messages: Leased[]; skipped: number }>("POST", route, request, {
+        wait,
+      });
+      if (reply.skipped)
+        this.#server.logger.warn(`${reply.skipped} events were dropped before ${this.#route} read them`);
+      this.#unread = reply.messages;
+      if (this.#unread.length > 0) return true;
+      // An event that waits out its backoff, or is another reader's, may still come.
+      if (untilEnd && (await this.#server.call<GroupInfo>("GET", this.#route)).lag === 0) break;
+    }
+    return false;
+  }
+
+  #beginReport(): void {
+    const report = async () => {
+      await this.#sendAcks();
+      const leased = [...this.#unread];
+      const outcomes = await this.#settle("extend", leased, { lease: this.#lease / 1000 });
+      leased.filter((_, at) => outcomes[at] !== "ok").forEach((event) => this.#lost.add(event));
+    };
+    this.#reporting ??= report()
+      .catch((error: unknown) => this.#server.logger.warn(`cannot report on events: ${messageOf(error)}`))
+      .finally(() => (this.#reporting = undefined));
+  }
+
+  async #endBatch(failure: Failure | undefined): Promise<void> {
+    await this.#sendAcks();
+    if (failure) await this.#settle("nack", this.#unread.slice(0, 1), failure);
+    // Later events wait behind the one that has failed, which keeps a lone reader in order.
+    await this.#settle("release", this.#unread.slice(failure ? 1 : 0));
+    this.#unread = [];
+  }
+
+  async #sendAcks(): Promise<void> {
+    const handled = [...this.#handled];
+    await this.#settle("ack", handled);
+    this.#handled.splice(0, handled.length);
+  }
+
+  async #settle(verb: string, events: Leased[], fields = {}): Promise<Settled[]> {
+    if (events.length === 0) return [];
+    const request = { receipts: events.map((event) => event.receipt), late: true, ...fields };
+    return (await this.#server.call<{ results: Settled[] }>("POST", `${this.#route}/${verb}`, request))
+      .results;
+  }
+
+  /** Makes a call. A reader that runs for ever rides out an outage of any length. */
+  async #persist<Reply>(call: () => Promise<Reply>): Promise<Reply> {
+    for (;;) {
+      try {
+        return await call();
+      } catch (error) {
+        if (!isPassing(error) || this.#options.untilEnd || this.#options.signal?.aborted) throw error;
+        await sleep(RETRY_PAUSE);
+      }
+    }
+  }
+}

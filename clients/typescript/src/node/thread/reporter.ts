@@ -1,0 +1,155 @@
+// Tells the server about the worker's jobs: extends their leases, and settles them.
+//
+// One request is in flight at a time, and all that gathers meanwhile shares the next. All is sent with `late` and
+// repeated until it is answered, so work that went on through an outage is not done twice.
+
+import { setImmediate } from "node:timers/promises";
+
+import { sleep } from "../../durations.js";
+import { DiskFull, isPassing, messageOf } from "../../errors.js";
+import type { Delivery, Settled } from "../../replies.js";
+import type { Server } from "../../server.js";
+import { type Entry, type Settlement, report } from "../../settlements.js";
+import { clock } from "../protocol.js";
+import type { HeldJob } from "./held.js";
+
+const MOST_ENTRIES = 5000;
+const MOST_CHARACTERS = 4 << 20;
+const RETRY_PAUSE = 250;
+/** A connection can die without a word, and an extension has to get through well within a lease. */
+const TIMEOUT = 10_000;
+/** How long an ack that came too late is remembered, in case the job's next attempt is on its way to this worker. */
+const LATE_MEMORY = 10_000;
+
+interface Ended extends Settlement {
+  job: HeldJob;
+}
+
+export class Reporter {
+  readonly #toSettle: Ended[] = [];
+  readonly #toExtend = new Set<HeldJob>();
+  #ackedTooLate: (Ended & { at: number })[] = [];
+  #isReporting = false;
+  #unansweredSince = Infinity;
+
+  /** Unless it `persists`, it tries each report only once. It calls `onReported` after each that is answered. */
+  constructor(
+    private readonly server: Server,
+    private readonly persists: boolean,
+    private readonly onReported: () => void,
+  ) {}
+
+  get unsettled(): number {
+    return this.#toSettle.length;
+  }
+
+  /** Returns whether the server has been silent for so long that leases may have lapsed. */
+  isBehind(now: number): boolean {
+    return now > this.#unansweredSince + RETRY_PAUSE;
+  }
+
+  extend(job: HeldJob): void {
+    this.#toExtend.add(job);
+    void this.#reportAll();
+  }
+
+  forget(job: HeldJob): void {
+    this.#toExtend.delete(job);
+  }
+
+  settle(job: HeldJob, { verb, fields }: Settlement): void {
+    this.#toSettle.push({ job, verb, fields });
+    void this.#reportAll();
+  }
+
+  /** Returns the ack of the attempt before `delivery`, if that has succeeded here after its lease had lapsed. */
+  ackBefore(delivery: Delivery, now: number): Settlement | undefined {
+    this.#ackedTooLate = this.#ackedTooLate.filter(({ at }) => now < at + LATE_MEMORY);
+    const isIt = ({ verb, job }: Ended) => verb === "ack" && job.isFollowedBy(delivery) && job.canGoOn(now);
+    return this.#toSettle.find(isIt) ?? this.#ackedTooLate.find(isIt);
+  }
+
+  async #reportAll(): Promise<void> {
+    if (this.#isReporting) return;
+    this.#isReporting = true;
+    for (let isFailing = false; this.#toSettle.length > 0 || this.#toExtend.size > 0;) {
+      // The runner's messages that have arrived together get to share a request.
+      await setImmediate();
+      this.#unansweredSince = Math.min(this.#unansweredSince, clock());
+      try {
+        await this.#report();
+        isFailing = false;
+        this.#unansweredSince = Infinity;
+        this.onReported();
+      } catch (error) {
+        if (!isPassing(error)) throw error;
+        if (!isFailing)
+          this.server.logger.warn(`cannot report on jobs, and will keep trying: ${error.message}`);
+        isFailing = true;
+        await sleep(RETRY_PAUSE);
+      }
+    }
+    this.#isReporting = false;
+  }
+
+  async #report(): Promise<void> {
+    let characters = 0;
+    const fits = ({ fields }: Ended) => (characters += fields.length) - fields.length < MOST_CHARACTERS;
+    const ended = this.#toSettle.slice(0, MOST_ENTRIES).filter(fits);
+    // A job's last progress has to arrive before the job ends.
+    const withProgress = ended.map(({ job }) => job).filter((job) => job.progress);
+    const jobs = [...this.#toExtend, ...withProgress].filter((job) => !job.isFinishing);
+    for (let start = 0; start < jobs.length; start += MOST_ENTRIES) {
+      await this.#extend(jobs.slice(start, start + MOST_ENTRIES));
+    }
+    this.#toExtend.clear();
+    if (ended.length > 0) await this.#settle(ended);
+    this.#toSettle.splice(0, ended.length);
+  }
+
+  async #extend(jobs: HeldJob[]): Promise<void> {
+    const askedAt = clock();
+    const sent = jobs.map((job) => ({ job, receipt: job.receipt, progress: job.progress }));
+    const entries = jobs.map((job): Entry => ({
+      verb: "extend",
+      job,
+      fields: job.progress ? `,"progress":${job.progress}` : "",
+    }));
+    const { extend: outcomes } = await this.#call(entries).catch((error: unknown) => {
+      // Progress is dropped while the disk is full, so that the extensions get through.
+      if (error instanceof DiskFull && sent.some(({ progress }) => progress)) return { extend: undefined };
+      throw error;
+    });
+    for (const [at, { job, receipt, progress }] of sent.entries()) {
+      if (job.progress === progress) job.progress = undefined;
+      const outcome = outcomes?.[at];
+      // A job that has gone on as its next attempt meanwhile has another lease.
+      if (outcome && job.receipt === receipt) job.noteExtension(outcome, askedAt, clock());
+    }
+  }
+
+  async #settle(ended: Ended[]): Promise<void> {
+    const { ack: outcomes } = await this.#call(ended);
+    if (!outcomes?.includes("lease_lost")) return;
+    const acks = ended.filter(({ verb }) => verb === "ack");
+    for (const ack of acks.filter((_, at) => outcomes[at] === "lease_lost")) {
+      this.#ackedTooLate.push({ ...ack, at: clock() });
+      this.server.logger.warn(`${String(ack.job)} has succeeded after its lease was lost, and may run again`);
+    }
+  }
+
+  /** Returns the outcomes by verb, or none if the server refuses the request for good. */
+  async #call(entries: Entry[]): Promise<Partial<Record<Entry["verb"], Settled[]>>> {
+    try {
+      const reply = await this.server.callForText("POST", "/api/receive", report(entries), {
+        timeout: TIMEOUT,
+      });
+      return (JSON.parse(reply) as { results: object }).results;
+    } catch (error) {
+      if (this.persists && isPassing(error)) throw error;
+      this.server.logger.error(`a report has failed, so its jobs may run again: ${messageOf(error)}`);
+      await sleep(RETRY_PAUSE);
+      return {};
+    }
+  }
+}

@@ -1,0 +1,98 @@
+// Reading a topic with `for await`.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+
+import { appAt, eventually, scratch, serve } from "./helpers.js";
+
+async function topic(t, count, ...flags) {
+  const server = await serve(t, ...flags);
+  const app = appAt(server, { retryFor: 100 });
+  await app.client.publishMany(
+    "t",
+    Array.from({ length: count }, (_, body) => ({ body })),
+  );
+  await app.client.setGroup("t", "g", { backoff: { min: 1, max: 1 } });
+  return { server, app, client: app.client };
+}
+
+async function rest(client) {
+  const seen = [];
+  for await (const event of client.read("t", "g", { untilEnd: true, batch: 2 }))
+    seen.push([event.json(), event.attempt]);
+  return seen;
+}
+
+test("an event at which the loop is left comes again, unless it was acked", async (t) => {
+  const { client } = await topic(t, 5);
+  await assert.rejects(async () => {
+    for await (const event of client.read("t", "g")) if (event.json() === 1) throw new Error("no luck");
+  }, /no luck/);
+  assert.equal((await client.group("t", "g")).stuck.offset, 1);
+  for await (const event of client.read("t", "g")) {
+    if (event.json() === 2) {
+      event.ack();
+      break;
+    }
+  }
+  for await (const event of client.read("t", "g")) if (event.json() === 3) break;
+  assert.deepEqual(await rest(client), [
+    [3, 2],
+    [4, 1],
+  ]);
+});
+
+test("a failed event comes again before the later ones, or goes to the dead-letter queue", async (t) => {
+  const { client } = await topic(t, 4);
+  const seen = [];
+  let last;
+  for await (const event of client.read("t", "g", { untilEnd: true })) {
+    seen.push(event.json());
+    if (event.json() === 1 && event.attempt < 3) event.fail(new Error("not yet"));
+    if (event.json() === 2) event.fail("hopeless", { dead: true });
+    last = event;
+  }
+  assert.deepEqual(seen, [0, 1, 1, 1, 2, 3]);
+  assert.throws(() => last.fail("too late"), /acked already/);
+  const [dead] = await client.messages("t.g.dead");
+  assert.deepEqual([dead.json(), dead.lastError], [2, "hopeless"]);
+});
+
+test("while one event takes long, those before it are acked and its batch stays leased", async (t) => {
+  const { client } = await topic(t, 3);
+  const seen = [];
+  for await (const event of client.read("t", "g", { untilEnd: true, lease: "2s" })) {
+    seen.push([event.json(), event.attempt]);
+    if (event.json() !== 1) continue;
+    await eventually(async () => (await client.group("t", "g")).cursor === 1);
+    const another = await client.request("POST", "/api/topics/t/groups/g/poll", { wait: "3s" });
+    assert.deepEqual(another.messages, []);
+  }
+  assert.deepEqual(seen, [
+    [0, 1],
+    [1, 1],
+    [2, 1],
+  ]);
+});
+
+test("a reader goes on through an outage, and its signal ends it with no event failed", async (t) => {
+  const { server, app, client } = await topic(t, 1, "--data", scratch(t));
+  const stop = new AbortController();
+  const seen = [];
+  const reading = (async () => {
+    for await (const event of client.read("t", "g", { signal: stop.signal })) {
+      seen.push(event.json());
+      if (event.json() === 1) stop.abort();
+    }
+  })();
+  await eventually(async () => (await client.group("t", "g")).lag === 0);
+  await server.kill();
+  await eventually(() => app.log.length >= 2);
+  await server.start();
+  await client.publishMany("t", [{ body: 1 }, { body: 2 }]);
+  await reading;
+  assert.deepEqual([seen, await rest(client)], [[0, 1], [[2, 1]]]);
+
+  for await (const event of client.read("t", "g", { signal: AbortSignal.timeout(10) }))
+    assert.fail(event.text());
+});

@@ -1,0 +1,39 @@
+// The worker that worker.test.js starts. Its argument is the JSON of its options.
+
+import { readSync, writeSync } from "node:fs";
+import { createServer } from "node:net";
+import { setTimeout } from "node:timers/promises";
+
+import { App } from "millpond";
+
+const say = (line) => writeSync(1, `${line}\n`);
+const app = new App({ logger: { info: say, warn: say, error: say } });
+const { keepsListening, ...options } = JSON.parse(process.argv[2]);
+
+/** Blocks the event loop until the test writes a byte. */
+function block() {
+  for (;;) {
+    try {
+      return readSync(0, Buffer.alloc(1));
+    } catch {
+      // Standard input does not block, and has nothing yet.
+    }
+  }
+}
+
+const ways = {
+  quick() {},
+  result: () => 42,
+  block: (job) => (job.progress("blocking"), block()),
+  spin(job) {
+    for (;;) job.signal.throwIfAborted();
+  },
+  heed: (job) => setTimeout(1e6, undefined, { signal: job.signal }),
+  return: (job) => ways.heed(job).catch(() => "too early"),
+  ignore: () => new Promise(() => {}),
+};
+app.task("task", ({ way }, job) => (say(`start ${job.id}`), ways[way](job)));
+
+if (keepsListening) createServer().listen(0, "127.0.0.1");
+await app.work(options);
+say("resolved");
