@@ -73,6 +73,9 @@ export class App {
     second: TaskOptions | Handler<object, unknown>,
     third?: Handler<object, unknown>,
   ): unknown {
+    if (typeof second === "function" && third !== undefined) {
+      throw new TypeError("a task's options go before its function: app.task(name, options, handler)");
+    }
     const [options, handler] = typeof second === "function" ? [{}, second] : [second, third];
     return this.declare(name, options).handle(handler as Handler<object, unknown>);
   }
@@ -123,6 +126,7 @@ export class App {
 
   /** Runs the app's jobs until it is shut down, and resolves once those that were running have ended. */
   async work(options: WorkOptions = {}): Promise<void> {
+    this.#schedules.isClosed = true;
     await platform.work(this, options);
   }
 

@@ -17,6 +17,8 @@ const UNKNOWN_TASK_DELAY = 5;
 export function attempt(app: App, task: AnyTask, job: RunningJob): Promise<Settlement> {
   const call = async () => {
     const args = task.hasValidator ? await task.parse(job.delivery) : task.parse(job.delivery);
+    // A validator or a hook may have taken any time.
+    if (task.hasValidator || app.hooks.length > 0) job.throwIfCanceled();
     return succeed(job, await task.handler?.(args as never, job));
   };
   return inTrace(

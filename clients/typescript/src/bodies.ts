@@ -14,6 +14,7 @@ export const JSON_TYPE = "application/json";
 /** Keeps text and bytes as they are, and writes any other value as JSON. */
 export function toWireBody(body: unknown): WireBody {
   if (typeof body === "string") return { body };
+  if (body instanceof ArrayBuffer) return toWireBody(new Uint8Array(body));
   if (ArrayBuffer.isView(body)) {
     return { body_base64: toBase64(new Uint8Array(body.buffer, body.byteOffset, body.byteLength)) };
   }

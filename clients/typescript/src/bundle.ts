@@ -8,12 +8,28 @@ export interface Returning<Result> {
   readonly resultType?: Result;
 }
 
+/**
+ * @internal The latest bundles to which this process has sent members, by name, each with the sends that are under way.
+ * The server may not know such a bundle yet, so a follower must neither overtake those sends nor take it for empty.
+ */
+export const joined = new Map<string, Set<Promise<unknown>>>();
+const MOST_REMEMBERED = 10_000;
+
+/** @internal Notes that `sending` adds members to a bundle. */
+export function join(name: string, sending: Promise<unknown>): void {
+  const sends = joined.get(name) ?? new Set();
+  // A map keeps its order of insertion, so its first key is the one that was joined longest ago.
+  joined.delete(name);
+  joined.set(name, sends.add(sending));
+  if (joined.size > MOST_REMEMBERED) joined.delete(joined.keys().next().value ?? "");
+  const end = () => sends.delete(sending);
+  sending.then(end, end);
+}
+
 /** A named set of jobs. Send its members with the option `bundle`, and then what waits for them with `after`. */
 export class Bundle {
-  /** @internal Whether members have been sent with this object. They may not have been committed yet. */
-  hasMembers = false;
-  /** @internal The sends of members that are under way. A follower must not overtake them. */
-  readonly sends = new Set<Promise<unknown>>();
+  /** @internal Whether a follower was let go because the bundle had no member. */
+  wasEmpty = false;
   readonly #server: Server;
 
   /** @internal */
@@ -62,7 +78,7 @@ export class Bundle {
 
   /** The server does not know a bundle that has had no member, so that counts as an empty one. */
   #read<Reply>(call: Promise<Reply>): Promise<Reply | undefined> {
-    return this.hasMembers ? call : unlessNotFound(call);
+    return joined.has(this.name) ? call : unlessNotFound(call);
   }
 }
 

@@ -114,6 +114,7 @@ export interface Thrown {
   stack?: unknown;
   code?: unknown;
   cause?: unknown;
+  errors?: unknown[];
 }
 
 const MOST_CAUSES = 5;
@@ -123,9 +124,12 @@ const MOST_CHARACTERS = 1 << 16;
 /** Returns an error's stack and those of its causes. Its other fields may hold secrets, and are left out. */
 export function describe(error: unknown): string {
   const texts = [];
-  for (let next = error; texts.length <= MOST_CAUSES; next = (next as Thrown).cause) {
+  for (
+    let next = error;
+    texts.length === 0 || (next != null && texts.length <= MOST_CAUSES);
+    next = causeOf(next)
+  ) {
     texts.push(describeOne(next));
-    if ((next as Thrown | undefined)?.cause == null) break;
   }
   const text = texts.join("\nCaused by: ");
   const half = MOST_CHARACTERS / 2;
@@ -135,11 +139,18 @@ export function describe(error: unknown): string {
   ).toWellFormed();
 }
 
+/** An `AggregateError`, as Node throws for a refused connection, says what is wrong only in its `errors`. */
+function causeOf(error: unknown): unknown {
+  const { cause, errors } = Object(error) as Thrown;
+  return cause ?? errors?.[0];
+}
+
 function describeOne(error: unknown): string {
   try {
-    const { name, message, stack } = Object(error) as Thrown;
-    if (typeof error === "string") return error;
-    if (typeof message !== "string") return JSON.stringify(error) ?? "undefined";
+    if (Object(error) !== error) return String(error);
+    const { name, message, stack } = error as Thrown;
+    if (typeof message !== "string")
+      return `an object with no message: { ${Object.keys(error as object).join(", ")} }`;
     // A stack's first line is written when the error is made, so it can lack the name and the message.
     const frames = typeof stack === "string" ? (stack.match(/\n {4}at .*/g) ?? []) : [];
     return `${typeof name === "string" ? name : "Error"}: ${message}${frames.join("")}`;

@@ -1,4 +1,5 @@
-// All that users import. This entry point needs only `fetch`; on Node, node/index.ts adds the worker to it.
+// All that users import. This entry point needs only `fetch`, and is the one that bundlers get. When Node itself
+// loads the package, node/index.ts adds the worker to it.
 
 export { App, type AppOptions, type Hook, type WorkOptions } from "./app.js";
 export { Bundle } from "./bundle.js";

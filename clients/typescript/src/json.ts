@@ -43,9 +43,9 @@ export class ExactNumber {
   }
 }
 
-/** Every number of up to 15 digits, with an exponent of one digit, is exactly what JavaScript writes back. */
+/** Every number of up to 15 digits, with no exponent, is exactly what JavaScript writes back. */
 const MAY_ROUND = /[\d.]{16}|\d[eE][+-]?\d/;
-const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+const ESCAPE_QUOTE_OR_NUMBER = /\\.|"|-?\d[\d.eE+-]*/g;
 /** Turning digits into a `bigint` and back takes more than linear time. */
 const LONGEST_BIGINT = 1000;
 const MOST_LEVELS = 128;
@@ -56,9 +56,11 @@ export function parse(text: string): unknown {
   if (!MAY_ROUND.test(text)) return value;
   // Each such number goes through the parser as a string, under a mark that no sender can know.
   const mark = crypto.randomUUID();
-  const marked = text.replace(STRING_OR_NUMBER, (token) =>
-    token.startsWith('"') || isExact(token) ? token : `"${mark}${token}"`,
-  );
+  let isInString = false;
+  const marked = text.replace(ESCAPE_QUOTE_OR_NUMBER, (token) => {
+    if (token === '"') isInString = !isInString;
+    return isInString || token === '"' || isExact(token) ? token : `"${mark}${token}"`;
+  });
   if (marked.length === text.length) return value;
   return JSON.parse(marked, (_, part: unknown) => {
     if (typeof part !== "string" || !part.startsWith(mark)) return part;
@@ -106,7 +108,7 @@ export function stringify(what: string, value: unknown, objects: Objects = "any"
     return write(value ?? null, objects, 0);
   } catch (error) {
     if (!(error instanceof Unwritable)) throw error;
-    throw new TypeError(`${what}${error.path.slice(0, 100)} ${error.message}`);
+    throw new TypeError(`${what}${error.path.slice(0, 60)} ${error.message}`);
   }
 }
 
@@ -114,7 +116,9 @@ function write(value: unknown, objects: Objects, level: number): string {
   switch (typeof value) {
     case "string":
       if (value.isWellFormed()) return JSON.stringify(value);
-      throw new Unwritable("has half of a character, as `slice` can leave; use its `toWellFormed()`");
+      throw new Unwritable(
+        "has a lone surrogate, as `slice` can leave of an emoji; use its `toWellFormed()`",
+      );
     case "number":
       if (isWritable(value)) return String(value);
       if (!Number.isFinite(value)) throw new Unwritable(`is ${value}, which JSON does not have; use null`);
@@ -141,16 +145,17 @@ function writeObject(value: object, objects: Objects, level: number): string {
   const isPlain = isArray || Object.getPrototypeOf(Object.getPrototypeOf(value) ?? value) === null;
   if (!isPlain && objects === "plain") {
     throw new Unwritable(
-      `is a ${value.constructor.name}, and would not arrive as one; pass plain JSON, or give the task a validator ` +
+      `is of the class ${value.constructor?.name}, and would not arrive as one; pass plain JSON, or give the task a validator ` +
         "as `args` that makes one again",
     );
   }
   if ("toJSON" in value && typeof value.toJSON === "function") {
     return write((value.toJSON as () => unknown)(), objects, level + 1);
   }
-  if (!isPlain && (Symbol.iterator in value || "then" in value)) {
+  // A Map, a Blob, an Error and the like keep their content where JSON does not look.
+  if (!isPlain && Object.prototype.toString.call(value) !== "[object Object]") {
     throw new Unwritable(
-      `is a ${value.constructor.name}, which JSON does not have; use an array or a plain object`,
+      `is of the class ${value.constructor?.name}, which JSON does not have; use an array or a plain object`,
     );
   }
   let text = "";

@@ -1,7 +1,7 @@
 // The options of a job, and how they are written in the server's JSON.
 
 import type { WireBody } from "./bodies.js";
-import type { Bundle } from "./bundle.js";
+import { Bundle } from "./bundle.js";
 import { type Duration, formatTime, seconds } from "./durations.js";
 import type { Connection } from "./transactions.js";
 
@@ -81,7 +81,7 @@ function whole(name: string, value: number): number {
 }
 
 function bundle(name: string, value: Bundle | string): Bundle | string {
-  if (typeof value === "string" || "hasMembers" in Object(value)) return value;
+  if (typeof value === "string" || value instanceof Bundle) return value;
   throw new TypeError(
     `\`${name}\` takes a bundle or its name; make one with \`app.bundle()\`, and send jobs to it`,
   );
@@ -97,7 +97,10 @@ export function backoff(name: string, value: Backoff): object {
 export const JOB_OPTIONS = {
   priority: whole,
   key: ofType("string"),
-  maxAttempts: (name, value: number) => (value === Infinity ? -1 : whole(name, value)),
+  maxAttempts: (name, value: number) => {
+    if (value < 1) throw new TypeError(`\`${name}\` is ${value}; give 1 or more, or Infinity for no limit`);
+    return value === Infinity ? -1 : whole(name, value);
+  },
   backoff,
   timeout: seconds,
   lease: seconds,

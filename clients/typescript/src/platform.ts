@@ -31,10 +31,16 @@ interface Platform {
 }
 
 export const platform: Platform = {
-  transport: () => overFetch((url, init) => fetch(url, init)),
+  transport(caCert) {
+    if (!caCert) return overFetch((url, init) => fetch(url, init));
+    throw new TypeError(
+      "`caCert` and MILLPOND_CA_CERT do not work in a bundle or outside Node; use the runtime's own setting, such as " +
+        "NODE_EXTRA_CA_CERTS",
+    );
+  },
   work() {
     throw new Error(
-      "a worker needs Node.js; run `app.work()` there, and keep the package millpond out of any bundle",
+      "a worker needs Node.js; run `app.work()` there, and if you bundle it, mark the package millpond as external",
     );
   },
 };

@@ -119,6 +119,12 @@ export class RunningJob {
   }
 
   /** @internal */
+  throwIfCanceled(): void {
+    this.#holder.catchUp();
+    if (this.whyCanceled) throw this.whyCanceled;
+  }
+
+  /** @internal */
   cancel(why: string): void {
     this.whyCanceled ??= new Canceled(why);
     this.#controller?.abort(this.whyCanceled);

@@ -27,6 +27,8 @@ interface Declared {
 }
 
 export class Schedules {
+  /** Whether a worker has started, so that a schedule that is declared now would never be set. */
+  isClosed = false;
   readonly #declared = new Map<string, Declared>();
 
   constructor(private readonly app: string | undefined) {}
@@ -40,6 +42,13 @@ export class Schedules {
   ): void {
     checkNames(timing, ["name", "timezone", "overlap"]);
     const { name = usualName, timezone, overlap } = timing;
+    if (typeof cron !== "string")
+      throw new TypeError('a schedule takes a cron expression, such as "*/5 * * * *"');
+    if (this.isClosed) {
+      throw new Error(
+        "declare schedules before `app.work()`; to make one at run time, use `app.client.setSchedule`",
+      );
+    }
     if (!this.app) {
       throw new Error(
         'an app with schedules needs a name, such as new App({ name: "shop" }), so that its workers can delete the ' +

@@ -1,6 +1,6 @@
 // Stores messages, through the server or on the caller's connection.
 
-import { Bundle } from "./bundle.js";
+import { Bundle, join, joined } from "./bundle.js";
 import { unlessNotFound } from "./errors.js";
 import type { Wire } from "./options.js";
 import type { Sent } from "./replies.js";
@@ -24,21 +24,25 @@ export function send(
   conn?: Connection,
   check?: () => Promise<void>,
 ): Promise<Sent[]> {
-  const followed = bundlesAmong(messages.flatMap((message) => message.after ?? []));
-  const earlier = followed.flatMap((bundle) => [...bundle.sends]);
-  const joined = bundlesAmong(messages.map((message) => message.bundle));
-  for (const bundle of joined) bundle.hasMembers = true;
+  const followed = new Set(messages.flatMap((message) => message.after ?? []));
+  const earlier = [...followed].flatMap((bundle) => [...(joined.get(nameOf(bundle)) ?? [])]);
+  const bundles = new Set(messages.map((message) => message.bundle));
+  if ([...bundles].some((bundle) => bundle instanceof Bundle && bundle.wasEmpty)) {
+    throw new Error(
+      "the bundle's follower was sent while it was empty, and has not waited; send the members first",
+    );
+  }
   addTrace(server, messages);
 
   const sending = (async () => {
     await Promise.all([check?.(), ...earlier]);
-    if (followed.length > 0) await leaveOutEmpty(server, followed, messages);
+    await leaveOutEmpty(server, followed, messages);
     const sent = [];
     for (const part of inParts(messages)) sent.push(...(await store(server, part, conn)));
     return sent;
   })();
-  for (const { sends } of joined) sends.add(sending);
-  return sending.finally(() => joined.forEach(({ sends }) => sends.delete(sending)));
+  for (const bundle of bundles) if (bundle) join(nameOf(bundle), sending);
+  return sending;
 }
 
 /** Publishes messages, and returns their offsets. On a connection they have none yet. */
@@ -59,8 +63,8 @@ export async function publish(
   return (await server.call<{ offsets: number[] }>("POST", route, { messages }, { once: true })).offsets;
 }
 
-function bundlesAmong(values: unknown[]): Bundle[] {
-  return [...new Set(values)].filter((value) => value instanceof Bundle);
+function nameOf(bundle: Bundle | string): string {
+  return typeof bundle === "string" ? bundle : bundle.name;
 }
 
 function addTrace(server: Server, messages: Wire[]): void {
@@ -69,18 +73,30 @@ function addTrace(server: Server, messages: Wire[]): void {
   for (const message of messages) message.headers = { ...trace, ...message.headers };
 }
 
-/** The server refuses to wait for a bundle that has had no member, so the followers are spared that wait. */
-async function leaveOutEmpty(server: Server, followed: Bundle[], messages: Wire[]): Promise<void> {
+/**
+ * The server refuses to wait for a bundle that has had no member, so the followers are spared that wait. A bare name is
+ * left to be refused, since it may be mistyped.
+ */
+async function leaveOutEmpty(
+  server: Server,
+  followed: Set<Bundle | string>,
+  messages: Wire[],
+): Promise<void> {
   const empty = new Set<unknown>();
-  for (const bundle of followed.filter((it) => !it.hasMembers)) {
-    // Members may have been sent under the bundle's name, here or by another process.
-    const isKnown = messages.some((message) => message.bundle === bundle.name);
-    if (!isKnown && !(await unlessNotFound(server.call("GET", path("bundles", bundle.name)))))
-      empty.add(bundle);
+  for (const bundle of followed) {
+    if (!(bundle instanceof Bundle) || joined.has(bundle.name)) continue;
+    // Another process may have sent members.
+    if (await unlessNotFound(server.call("GET", path("bundles", bundle.name)))) continue;
+    // This process may have begun to send some meanwhile.
+    if (joined.has(bundle.name))
+      throw new Error("a follower was sent before its bundle's members; send those first");
+    bundle.wasEmpty = true;
+    empty.add(bundle);
   }
   for (const message of messages) {
-    message.after &&= message.after.filter((bundle) => !empty.has(bundle));
-    if (message.after?.length === 0) message.after = message.after_any = undefined;
+    if (!message.after) continue;
+    message.after = message.after.filter((bundle) => !empty.has(bundle));
+    if (message.after.length === 0) message.after = message.after_any = undefined;
   }
 }
 

@@ -212,7 +212,8 @@ class Endpoint {
     }
     const url = new URL(given);
     if (url.username) {
-      const pair = decodeURIComponent(`${url.username}:${url.password}`);
+      // A "%" that begins no escape stands for itself.
+      const pair = decodeURIComponent(`${url.username}:${url.password}`.replace(/%(?![\da-f]{2})/gi, "%25"));
       this.#headers.authorization = `Basic ${toBase64(new TextEncoder().encode(pair))}`;
     } else if (token) {
       if (/[^!-~]/.test(token))

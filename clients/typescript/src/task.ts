@@ -97,8 +97,9 @@ export class Task<Args, Result, Parsed = Args> implements Returning<Jsonified<Re
     if (typeof list !== "object" || !(Symbol.iterator in list)) {
       throw new TypeError("`sendMany` takes an array, with the arguments of each job");
     }
+    const bodies = Array.from(list, (args) => this.#body(args));
     const model = this.#model(options, ["conn"]);
-    const jobs = Array.from(list, (args) => new PreparedJob(this, { ...model, body: this.#body(args) }));
+    const jobs = bodies.map((body) => new PreparedJob(this, { ...model, body }));
     if (jobs.length > 1 && model.id !== undefined) {
       throw new TypeError(
         "jobs cannot share an `id`; give each its own with `prepare`, and use `app.sendMany`",

@@ -9,6 +9,8 @@ import { Server } from "./server.js";
 /** A `Client` or `PoolClient` of the package `pg`, or anything else that runs a statement in the same way. */
 export interface Connection {
   query(text: string, values: string[]): PromiseLike<{ rows: unknown[] }>;
+  /** Only a pool has this, and a pool is in no transaction. */
+  idleCount?: never;
 }
 
 function statement(columns: string, call: string): string {
@@ -55,7 +57,9 @@ const FIX = "Connect to the database that `millpond serve --postgres` was given,
 export function isUsed(conn: Connection | undefined): conn is Connection {
   if (conn === undefined) return false;
   if (typeof conn?.query !== "function")
-    throw new TypeError("`conn` has no `query`; give a client of the package pg");
+    throw new TypeError(
+      "`conn` has no `query`; give the pg client that your transaction, or your ORM's, is on",
+    );
   if ("idleCount" in conn) {
     throw new TypeError("`conn` is a pool, which is in no transaction; give the client from its `connect()`");
   }

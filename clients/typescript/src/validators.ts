@@ -30,7 +30,7 @@ export async function validate<Output>(
     const place = path.map((step) => String(typeof step === "object" ? step.key : step));
     return `${["args", ...place].join(".")}: ${message}`;
   });
-  throw new TypeError(`the arguments do not fit task \`${task}\`: ${faults.join("; ")}`, {
+  throw new TypeError(`the arguments, as JSON, do not fit task \`${task}\`: ${faults.join("; ")}`, {
     cause: verdict.issues,
   });
 }

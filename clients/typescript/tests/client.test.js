@@ -1,14 +1,27 @@
 // The client's calls, logins, and lost connections.
 
 import assert from "node:assert/strict";
+import { once } from "node:events";
 import { readFileSync, writeFileSync } from "node:fs";
+import { createServer } from "node:http";
 import { test } from "node:test";
 import { runInNewContext } from "node:vm";
 
 import { build } from "esbuild";
 import { Forbidden, InvalidRequest, SchemaMismatch, TooLarge, Unauthorized, Unavailable } from "millpond";
 
-import { MILLPOND_BINARY, appAt, eventually, proxyTo, run, scratch, serve, work } from "./helpers.js";
+import {
+  MILLPOND_BINARY,
+  appAt,
+  defer,
+  eventually,
+  outcomes,
+  proxyTo,
+  run,
+  scratch,
+  serve,
+  work,
+} from "./helpers.js";
 
 test("messages and queues", async (t) => {
   const { client } = appAt(await serve(t));
@@ -199,6 +212,42 @@ test("logins and TLS, for the worker too", async (t) => {
   await shop(url.replace("//", `//root:${encodeURIComponent("pass:wörd@1234")}@`)).app.setSchedules();
   work(t, worker.app);
   assert.equal(await (await worker.task.send()).result(), 42);
+});
+
+test("acks get through a proxy that takes only small requests", async (t) => {
+  const server = await serve(t);
+  const proxy = createServer(async (request, response) => {
+    const body = Buffer.concat(await request.toArray());
+    if (body.length > 2000) return response.writeHead(413).end();
+    const reply = await fetch(server.url + request.url, {
+      method: "POST",
+      headers: { "content-type": "application/json" },
+      body,
+    });
+    response.end(await reply.text());
+  });
+  await once(proxy.listen(0, "127.0.0.1"), "listening");
+  defer(t, () => void proxy.close());
+  const app = appAt({ url: `http://127.0.0.1:${proxy.address().port}` });
+  app.task("task", () => "x".repeat(500));
+  const jobs = await appAt(server).declare("task").sendMany(Array(100).fill({}));
+  work(t, app, { concurrency: 50 });
+  for (const job of jobs) assert.deepEqual(await outcomes(job), ["done"]);
+});
+
+test("a sender works in an ES module bundle for Node", async (t) => {
+  const { url } = await serve(t);
+  const contents = `import { App } from "millpond"; await new App("${url}").client.send("q", new ArrayBuffer(3));`;
+  const outfile = `${scratch(t)}/bundle.mjs`;
+  await build({
+    stdin: { contents, resolveDir: "." },
+    bundle: true,
+    platform: "node",
+    outfile,
+    format: "esm",
+  });
+  await run(process.execPath, [outfile]);
+  assert.equal((await appAt({ url }).client.messages("q"))[0].text(), "\0\0\0");
 });
 
 test("a bundle for another runtime sends with nothing but the web's globals", async (t) => {

@@ -1,9 +1,10 @@
 // Reading a topic with `for await`.
 
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { test } from "node:test";
 
-import { appAt, eventually, scratch, serve } from "./helpers.js";
+import { MILLPOND_BINARY, appAt, eventually, scratch, serve } from "./helpers.js";
 
 async function topic(t, count, ...flags) {
   const server = await serve(t, ...flags);
@@ -87,12 +88,35 @@ test("a reader goes on through an outage, and its signal ends it with no event f
   })();
   await eventually(async () => (await client.group("t", "g")).lag === 0);
   await server.kill();
-  await eventually(() => app.log.length >= 2);
+  await eventually(() => app.log.length > 0);
   await server.start();
   await client.publishMany("t", [{ body: 1 }, { body: 2 }]);
   await reading;
   assert.deepEqual([seen, await rest(client)], [[0, 1], [[2, 1]]]);
 
   for await (const event of client.read("t", "g", { signal: AbortSignal.timeout(10) }))
+    assert.fail(event.text());
+});
+
+test("a body that never awaits still has its events acked as it goes", async (t) => {
+  const { server, client } = await topic(t, 4);
+  const cursors = [];
+  for await (const event of client.read("t", "g", { untilEnd: true, lease: "3s" })) {
+    const group = execFileSync(MILLPOND_BINARY, ["topic", "group", "t", "g", "--json", "--url", server.url]);
+    cursors.push(JSON.parse(group).cursor);
+    if (event.json() === 1) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1100);
+  }
+  assert.equal(cursors[2], 2);
+});
+
+test("while the server is away, a signal still ends the loop, and an error still leaves it", async (t) => {
+  const { server, client } = await topic(t, 1);
+  await assert.rejects(async () => {
+    for await (const event of client.read("t", "g")) {
+      await server.kill();
+      throw new Error(`no luck with ${event.text()}`);
+    }
+  }, /no luck with 0/);
+  for await (const event of client.read("t", "g", { signal: AbortSignal.timeout(300) }))
     assert.fail(event.text());
 });

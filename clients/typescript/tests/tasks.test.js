@@ -1,6 +1,7 @@
 // Sending jobs, and what becomes of them.
 
 import assert from "node:assert/strict";
+import { AsyncLocalStorage } from "node:async_hooks";
 import { test } from "node:test";
 import { inspect } from "node:util";
 
@@ -63,7 +64,14 @@ test("a mistake is named, with the counterpart of BullMQ's option", async () => 
     [() => app.task("task", () => {}), /two tasks `task`/],
     [() => app.task("lazy", {}), /has no function/],
     [() => app.task("checked", { args: {} }, () => {}), /not a validator/],
+    [() => app.task("late", () => {}, { maxAttempts: 1 }), /options go before/],
+    [() => task.send("name", { order: 1 }), /as one object/],
+    [() => task.send({}, { maxAttempts: 0 }), /or Infinity/],
+    [() => task.schedule({ every: 1000 }), /a cron expression/],
+    [() => app.client.publishMany("t", [{ id: 1 }]), /such as { body/],
+    [() => app.client.send("q", new Error("x")), /of the class Error/],
     [() => app.work(), /no queue/],
+    [() => task.schedule("* * * * *"), /app\.client\.setSchedule/],
     [() => app.work({ queues: ["q"], concurrency: 0 }), /`concurrency` is 0/],
     [() => new App({ connection: { port: 6379 } }), /use `url`/],
     [() => new App("redis://me:secret@cache").client.queues(), /URL \(…cache\) has to be that of a server/],
@@ -80,6 +88,7 @@ test("what a task throws decides how its job goes on", async (t) => {
     new Retry(1),
     "a string",
     null,
+    new AggregateError([{ password: "hunter2" }], "several"),
     new Dead("hopeless"),
   ];
   const task = app.task("task", { backoff: AT_ONCE }, () => {
@@ -95,7 +104,7 @@ test("what a task throws decides how its job goes on", async (t) => {
   assert.match(errors[0], /^Error: outer\n {4}at .*tasks\.test\.js[^]*\nCaused by: Error: inner \ufffd/);
   assert.deepEqual(
     errors.slice(1).map((error) => error.split(/[:\n]/)[0]),
-    ["Retry", "a string", "null", "Dead"],
+    ["Retry", "a string", "null", "AggregateError", "Dead"],
   );
   assert.doesNotMatch(errors.join() + app.log.join(), /hunter2/);
 
@@ -158,6 +167,46 @@ test("a follower waits for its members, even if their sends were not awaited, bu
   const [many, ...others] = await Promise.all(followers.map(async (job) => (await job).result()));
   assert.deepEqual([many.length, many.at(-1), others], [10_001, 1, [[2, 3], [4], []]]);
   assert.deepEqual([(await together.counts()).done, await together.results(part)], [2, [2, 3]]);
+});
+
+test("a follower never runs ahead of members, however their bundle is named", async (t) => {
+  const app = appAt(await serve(t));
+  const task = app.declare("task");
+  const together = [
+    task.prepare({}, { after: app.bundle("a") }),
+    task.prepare({}, { bundle: app.bundle("a") }),
+  ];
+  const [first] = await app.sendMany(together);
+  const [, second] = await Promise.all([
+    task.send({}, { bundle: "b" }),
+    task.send({}, { after: app.bundle("b") }),
+  ]);
+  await app.client.request("POST", "/api/queues/q/send", { body: "from another process", bundle: "c" });
+  const third = await task.send({}, { after: app.bundle("c") });
+  for (const job of [first, second, third]) assert.equal((await job.status()).state, "scheduled");
+
+  const bundle = app.bundle();
+  await task.send({}, { after: bundle });
+  await assert.rejects(task.send({}, { bundle }), /send the members first/);
+});
+
+test("no task's async context reaches another", async (t) => {
+  const app = appAt(await serve(t));
+  const tenant = new AsyncLocalStorage();
+  let seen;
+  const other = app.task("other", () => void (seen = { tenant: tenant.getStore() }));
+  const busy = app.task("busy", () => 1);
+  const looking = app.task("looking", (_, job) =>
+    tenant.run("acme", async () => {
+      await other.send({}, { delay: 50 });
+      // The loop stays on this thread, so the other job's delivery can only be read through the signal.
+      for (const until = Date.now() + 150; Date.now() < until;) job.signal.throwIfAborted();
+    }),
+  );
+  work(t, app);
+  await (await busy.send()).result();
+  await looking.send();
+  assert.deepEqual(await eventually(() => seen), { tenant: undefined });
 });
 
 test("a hook sees each job, and cannot get one acked that has failed or has not run", async (t) => {

@@ -40,7 +40,7 @@ test("on PostgreSQL", async (t) => {
       await task.send(args, {
         conn,
         id: "in SQL",
-        bundle,
+        bundle: bundle.name,
         timeout: "1m",
         backoff: { min: 1, max: 2 },
         ...options,
@@ -58,6 +58,7 @@ test("on PostgreSQL", async (t) => {
     };
     assert.deepEqual(await fields(task.job("in SQL")), await fields(await task.send(args, options)));
     assert.equal((await app.client.queue("sent")).counts.scheduled, 3);
+    assert.equal((await app.client.messages("sent")).filter((job) => job.after).length, 1);
     assert.deepEqual([...(await app.client.messages("bytes"))[0].bytes()], [255]);
     assert.equal((await app.client.events("t", { wait: "20s" }))[0].text(), "event");
     assert.equal((await task.send({}, { conn, id: "in SQL" })).duplicate, true);

@@ -59,6 +59,8 @@ app.task("unfit", { args }, (given: { count: string }) => given);
 app.declare<{ n: number }, boolean>("wrong").handle(({ n }) => n);
 // @ts-expect-error a schedule needs the task's arguments
 report.schedule("* * * * *");
+// @ts-expect-error a pool is in no transaction
+await plain.send({}, { conn: new pg.Pool() });
 // @ts-expect-error a job is not a bundle
 await plain.send({}, { after: job });
 // @ts-expect-error what the package shares within itself is not for users

@@ -78,13 +78,14 @@ test("arguments that would arrive changed are refused, with their place", async 
   const circle = {};
   circle.self = circle;
   const refused = [
-    [{ a: [{ at: new Date() }] }, /args\.a\[0\]\.at is a Date/],
-    [{ ids: new Set() }, /args\.ids is a Set/],
+    [{ a: [{ at: new Date() }] }, /args\.a\[0\]\.at is of the class Date/],
+    [{ ids: new Set() }, /args\.ids is of the class Set/],
     [{ n: NaN }, /args\.n is NaN/],
     [{ id: 2 ** 60 }, /args\.id is 1152921504606847000, which is too large .* bigint/],
     [{ list: [undefined] }, /args\.list\[0\] is undefined/],
     [{ call() {} }, /args\.call is a function/],
-    [{ text: "😀".slice(1) }, /half of a character/],
+    [{ text: "😀".slice(1) }, /lone surrogate/],
+    [{ file: new Blob([]) }, /of the class Blob/],
     [circle, /contains itself/],
     [[1], /as one object/],
     [42, /as one object/],
@@ -113,9 +114,9 @@ test("a result is stored as its JSON, and one that cannot be makes the job dead 
   const jobs = await give.sendMany(results.map((_, at) => ({ at })));
   assert.deepEqual(await jobs[0].result(), { at: "1970-01-01T00:00:00.000Z" });
   assert.equal(await jobs[1].result(), null);
-  await assert.rejects(jobs[2].result(), /result is a Map/);
+  await assert.rejects(jobs[2].result(), /result is of the class Map/);
   await assert.rejects(jobs[3].result(), /over 1 MiB/);
-  await assert.rejects(jobs[4].result(), /result\.pending is a Promise/);
+  await assert.rejects(jobs[4].result(), /result\.pending is of the class Promise/);
   assert.equal((await jobs[2].status()).attempt, 1);
 });
 

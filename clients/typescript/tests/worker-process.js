@@ -5,6 +5,7 @@ import { createServer } from "node:net";
 import { setTimeout } from "node:timers/promises";
 
 import { App } from "millpond";
+import { z } from "zod";
 
 const say = (line) => writeSync(1, `${line}\n`);
 const app = new App({ logger: { info: say, warn: say, error: say } });
@@ -25,6 +26,7 @@ const ways = {
   quick() {},
   result: () => 42,
   block: (job) => (job.progress("blocking"), block()),
+  compute: () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400),
   spin(job) {
     for (;;) job.signal.throwIfAborted();
   },
@@ -32,7 +34,9 @@ const ways = {
   return: (job) => ways.heed(job).catch(() => "too early"),
   ignore: () => new Promise(() => {}),
 };
-app.task("task", ({ way }, job) => (say(`start ${job.id}`), ways[way](job)));
+const handler = ({ way }, job) => (say(`start ${job.id}`), ways[way](job));
+app.task("task", handler);
+app.task("validated", { args: z.object({ way: z.string() }) }, handler);
 
 if (keepsListening) createServer().listen(0, "127.0.0.1");
 await app.work(options);

@@ -43,13 +43,33 @@ test("while a task blocks the event loop, its lease is kept, and a job that arri
   assert.equal(worker.lines.filter((line) => line.startsWith("start")).length, 2);
 });
 
-test("jobs that have ended just before a task blocks are acked meanwhile", async (t) => {
-  const { app, task, send, startWorker } = await stage(t);
-  await task.sendMany(Array.from({ length: 500 }, (_, n) => ({ way: n % 10 ? "quick" : "result" })));
-  await send("block");
-  await startWorker({ concurrency: 1 }).says("start block");
-  await eventually(async () => (await app.client.queue("default")).counts.leased === 1);
-  assert.equal((await app.client.messages("default", { state: "done", limit: Infinity })).length, 500);
+for (const name of ["task", "validated"]) {
+  test(`jobs of \`${name}\` that have ended just before one blocks are acked meanwhile`, async (t) => {
+    const { app, startWorker } = await stage(t);
+    const task = app.tasks.get(name) ?? app.declare(name);
+    await task.sendMany(Array.from({ length: 500 }, (_, n) => ({ way: n % 10 ? "quick" : "result" })));
+    await task.send({ way: "block" }, { id: "block" });
+    await task.sendMany(Array(5).fill({ way: "quick" }));
+    await startWorker().says("start block");
+    await eventually(async () => (await app.client.queue("default")).counts.leased === 1);
+    assert.equal((await app.client.messages("default", { state: "done", limit: Infinity })).length, 500);
+  });
+}
+
+test("tasks that block are taken one at a time, so they use up no more of a rate than they need", async (t) => {
+  const { app, task, startWorker } = await stage(t);
+  await app.client.setQueue("default", { rate: { limit: 5, per: "1h" } });
+  const jobs = await task.sendMany(Array(5).fill({ way: "compute" }));
+  startWorker();
+  for (const job of jobs) await job.result({ timeout: "20s" });
+});
+
+test("a keyed job that arrives late in a receive is run, even with a short lease", async (t) => {
+  const { app, task, startWorker } = await stage(t);
+  await app.client.setQueue("default", { rate: { limit: 1, per: 900 } });
+  const jobs = await task.sendMany(Array(4).fill({ way: "quick" }), { key: "k", lease: "2s" });
+  startWorker();
+  for (const job of jobs) await job.result({ timeout: "20s" });
 });
 
 test("a loop that blocks sees its signal abort", async (t) => {

@@ -37,6 +37,7 @@ export interface GroupEvent<Data = unknown> extends Event {
 }
 
 type Leased = WireBody & { receipt: string };
+type Polled = { messages: Leased[]; skipped: number };
 /** The fields of an event's nack. */
 type Failure = { error: string; dead?: true };
 
@@ -54,10 +55,12 @@ export class Reader<Data> {
   readonly #route: string;
   readonly #options: ReadOptions;
   readonly #lease: number;
+  readonly #reportInterval: number;
   /** The events that are leased and not yet handled, in order. The first is the one in the loop's body. */
   #unread: Leased[] = [];
   #handled: Leased[] = [];
-  /** The report that a timer has begun, while it is under way. */
+  #reportedAt = 0;
+  /** The report that is under way. */
   #reporting: Promise<void> | undefined;
   /** The events whose leases could not be extended. Another reader may have them by now. */
   readonly #lost = new WeakSet<Leased>();
@@ -68,18 +71,21 @@ export class Reader<Data> {
     this.#route = path("topics", topic, "groups", group);
     this.#options = options;
     this.#lease = milliseconds("lease", options.lease ?? 60_000);
+    this.#reportInterval = Math.min(REPORT_INTERVAL, this.#lease / 3);
   }
 
   async *events(): AsyncGenerator<GroupEvent<Data>, void> {
     while (await this.#persist(() => this.#poll())) {
-      const timer = setInterval(() => this.#beginReport(), Math.min(REPORT_INTERVAL, this.#lease / 3));
+      const timer = setInterval(() => void this.#report(), this.#reportInterval);
       let failure: Failure | undefined;
+      let isLeft = false;
       try {
         while (!failure && !this.#options.signal?.aborted) {
+          // The timer does not fire between events, unless the loop's body waits for something.
+          if (performance.now() > this.#reportedAt + this.#reportInterval) await this.#report();
           const [leased] = this.#unread;
           if (!leased || this.#lost.has(leased)) break;
           let isAcked = false;
-          let isLeft = true;
           const ack = () => void (isAcked = true);
           const fail: GroupEvent["fail"] = (error, options) => {
             if (this.#unread[0] !== leased)
@@ -87,6 +93,7 @@ export class Reader<Data> {
             failure = { error: describe(error), ...(options?.dead && { dead: true }) };
           };
           try {
+            isLeft = true;
             yield { ...readEvent(leased), ack, fail } as GroupEvent<Data>;
             isLeft = false;
           } finally {
@@ -97,7 +104,8 @@ export class Reader<Data> {
       } finally {
         clearInterval(timer);
         await this.#reporting;
-        await this.#persist(() => this.#endBatch(failure));
+        // A loop that is being left must not wait for ever for a server that is away.
+        if (isLeft || !(await this.#persist(() => this.#endBatch(failure)))) await this.#endBatch(failure);
       }
     }
   }
@@ -109,9 +117,9 @@ export class Reader<Data> {
     for (let wait = untilEnd ? 0 : usualWait; !signal?.aborted; wait = usualWait) {
       const request = { max: batch, lease: this.#lease / 1000, wait: wait / 1000 };
       const route = `${this.#route}/poll`;
-      const reply = await this.#server.call<{ messages: Leased[]; skipped: number }>("POST", route, request, {
-        wait,
-      });
+      const options = { wait, ...(signal && !untilEnd && { retryFor: 0 }) };
+      const reply = await this.#server.call<Polled>("POST", route, request, options);
+      this.#reportedAt = performance.now();
       if (reply.skipped)
         this.#server.logger.warn(`${reply.skipped} events were dropped before ${this.#route} read them`);
       this.#unread = reply.messages;
@@ -122,8 +130,10 @@ export class Reader<Data> {
     return false;
   }
 
-  #beginReport(): void {
+  /** Sends the acks so far and extends the other leases, unless that is under way. */
+  #report(): Promise<void> {
     const report = async () => {
+      this.#reportedAt = performance.now();
       await this.#sendAcks();
       const leased = [...this.#unread];
       const outcomes = await this.#settle("extend", leased, { lease: this.#lease / 1000 });
@@ -132,14 +142,16 @@ export class Reader<Data> {
     this.#reporting ??= report()
       .catch((error: unknown) => this.#server.logger.warn(`cannot report on events: ${messageOf(error)}`))
       .finally(() => (this.#reporting = undefined));
+    return this.#reporting;
   }
 
-  async #endBatch(failure: Failure | undefined): Promise<void> {
+  async #endBatch(failure: Failure | undefined): Promise<true> {
     await this.#sendAcks();
     if (failure) await this.#settle("nack", this.#unread.slice(0, 1), failure);
     // Later events wait behind the one that has failed, which keeps a lone reader in order.
     await this.#settle("release", this.#unread.slice(failure ? 1 : 0));
     this.#unread = [];
+    return true;
   }
 
   async #sendAcks(): Promise<void> {
@@ -155,15 +167,17 @@ export class Reader<Data> {
       .results;
   }
 
-  /** Makes a call. A reader that runs for ever rides out an outage of any length. */
-  async #persist<Reply>(call: () => Promise<Reply>): Promise<Reply> {
-    for (;;) {
+  /** Makes a call, again and again through an outage of any length. Returns false if the signal aborts first. */
+  async #persist(call: () => Promise<boolean>): Promise<boolean> {
+    for (let isFirst = true; !this.#options.signal?.aborted; isFirst = false) {
       try {
         return await call();
       } catch (error) {
-        if (!isPassing(error) || this.#options.untilEnd || this.#options.signal?.aborted) throw error;
+        if (!isPassing(error) || this.#options.untilEnd) throw error;
+        if (isFirst) this.#server.logger.warn(`cannot read events, and will keep trying: ${error.message}`);
         await sleep(RETRY_PAUSE);
       }
     }
+    return false;
   }
 }

@@ -39,8 +39,9 @@ export class TopicCalls extends QueueCalls {
   ): Promise<number[]> {
     checkNames(options, ["conn"]);
     const wires = Array.from(messages, (message) => {
+      const wire = toWireMessage(message);
       checkNames(message, ["body", "contentType", "headers"]);
-      return toWireMessage(message);
+      return wire;
     });
     return publish(this.server, topic, wires, options.conn);
   }

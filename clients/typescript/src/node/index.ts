@@ -1,4 +1,4 @@
-// The entry point on Node. It adds the worker, and uses Node's own HTTP client, which takes a third of the time that
+// The entry point on Node. It adds the worker, and uses Node's own HTTP client, which takes half the time that
 // `fetch` does, and can be told which certificates to trust.
 
 import { AsyncLocalStorage } from "node:async_hooks";

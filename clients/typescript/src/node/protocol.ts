@@ -37,7 +37,7 @@ export type ToRunner =
   | [kind: "stop", number: number, why: string]
   /** The job's lease has lapsed, and it goes on as its next attempt. */
   | [kind: "receipt", number: number, receipt: string]
-  /** Jobs were not started in time. No more come until the runner answers that it is `awake`. */
+  /** No more jobs come until the runner answers that it is `awake`, which it does from its event loop. */
   | [kind: "knock"]
   | [kind: "log", level: keyof Logger, message: string]
   /** The worker has to shut down, for the error of this class. */

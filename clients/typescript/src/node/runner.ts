@@ -1,5 +1,6 @@
 // The half of a worker that runs tasks. protocol.ts says how it works with the other.
 
+import { AsyncResource } from "node:async_hooks";
 import { type MessagePort, receiveMessageOnPort } from "node:worker_threads";
 
 import type { App } from "../app.js";
@@ -12,6 +13,7 @@ import { type Batch, Mark, type ToRunner, type ToThread, clock } from "./protoco
 
 /** How long a task has to end after its signal aborts. A promise cannot be ended from outside, so it is then left. */
 const TIME_TO_STOP = 2500;
+const RESOLVED = Promise.resolve();
 const SHUTDOWN = "the worker is shutting down";
 
 interface Waiting extends Batch {
@@ -60,7 +62,10 @@ export class Runner {
   #isDraining = false;
   #isDrained = false;
   #error: Error | undefined;
+  #isAboutToAdvance = false;
   #end = () => {};
+  /** The async context in which the worker was started. No task's own context may reach another task. */
+  readonly #context = new AsyncResource("millpond");
 
   constructor(
     readonly app: App,
@@ -83,7 +88,10 @@ export class Runner {
 
   /** Reads the lease thread's messages at once. A task calls this, so nothing that it does may start another. */
   catchUp(): void {
-    for (let next; (next = receiveMessageOnPort(this.port));) this.#hear(next.message as ToRunner);
+    for (let next; (next = receiveMessageOnPort(this.port));) {
+      const message = next.message as ToRunner;
+      this.#context.runInAsyncScope(() => this.#hear(message));
+    }
   }
 
   /** Lets the running jobs end, and gives the others back. */
@@ -110,7 +118,7 @@ export class Runner {
       case "jobs": {
         const { messages } = JSON.parse(message[1].reply) as { messages: Delivery[] };
         this.#waiting.push({ ...message[1], deliveries: messages, next: 0 });
-        return queueMicrotask(() => this.#advance());
+        return this.#advance();
       }
       case "stop": {
         const run = this.#running.get(message[1]);
@@ -137,17 +145,29 @@ export class Runner {
     }
   }
 
-  /** Starts as many jobs as there are free slots. */
+  /**
+   * Starts the next job once every promise that can go on has done so, which is when a tick that a microtask has asked
+   * for comes. The next job may block the thread, so the last must have had its chance to end first.
+   */
   #advance(): void {
+    if (this.#isAboutToAdvance) return;
+    this.#isAboutToAdvance = true;
+    void RESOLVED.then(() => process.nextTick(() => this.#context.runInAsyncScope(() => this.#startOne())));
+  }
+
+  #startOne(): void {
+    this.#isAboutToAdvance = false;
     if (this.#isDrained && this.#running.size === 0) this.#end();
-    for (
-      let batch;
-      !this.#isDraining && this.#running.size < this.concurrency && (batch = this.#waiting[0]);
-    ) {
+    if (this.#isDraining || this.#running.size >= this.concurrency) return;
+    for (let batch; (batch = this.#waiting[0]);) {
       const mark = new Mark(batch, batch.first + batch.next);
       const delivery = batch.deliveries[batch.next++];
-      if (!delivery || clock() > batch.startBy) this.#waiting.shift();
-      else if (mark.claim()) void this.#run(new Run(this, mark, delivery));
+      if (!delivery || clock() > batch.startBy) {
+        this.#waiting.shift();
+      } else if (mark.claim()) {
+        this.#advance();
+        return void this.#run(new Run(this, mark, delivery));
+      }
     }
   }
 
@@ -158,10 +178,7 @@ export class Runner {
     this.#running.set(run.mark.number, run);
     let settlement;
     try {
-      // Each branch awaits, or a batch of jobs that end at once would start each other ever deeper in the stack.
-      settlement = await (task?.handler
-        ? attempt(app, task, job)
-        : Promise.resolve(passOn(job, app.server.logger)));
+      settlement = task?.handler ? await attempt(app, task, job) : passOn(job, app.server.logger);
     } catch (error) {
       settlement = job.whyCanceled?.message === SHUTDOWN ? RELEASE : fail(job, error, app.server.logger);
     }

@@ -1,6 +1,5 @@
 // Starts a worker's two halves, and shuts them down.
 
-import { existsSync } from "node:fs";
 import { hostname } from "node:os";
 import { join } from "node:path";
 import { MessageChannel, Worker } from "node:worker_threads";
@@ -72,12 +71,7 @@ async function setSchedules(app: App, signal: AbortSignal): Promise<void> {
 }
 
 function startThread(setup: Setup): Worker {
-  const file = typeof __dirname === "string" ? join(__dirname, "thread", "index.js") : "";
-  if (!existsSync(file)) {
-    throw new Error(
-      "a worker starts a thread from a file of the package millpond, so mark that package as external in your bundler",
-    );
-  }
+  const file = join(__dirname, "thread", "index.js");
   // The thread runs none of the app's code, so it needs none of the loaders and agents that the process was given.
   const env = { ...process.env, NODE_OPTIONS: undefined };
   return new Worker(file, { workerData: setup, transferList: [setup.port], execArgv: [], env });

@@ -6,7 +6,7 @@
 // | ---------------------------------------------------------------- | --------------------------------------------- |
 // | its lease ends with no word from the server                      | runs on; it can be extended and settled late  |
 // | it is exclusive, and that or its `timeout` is near               | is told to stop, so as to have ended by then  |
-// | it is exclusive, and may have been delivered long ago            | is given back, and comes again with a new one |
+// | it is exclusive, and may have been delivered long ago            | starts only after an extension                |
 // | its lease lapsed, and the next attempt comes to this same worker | runs on as that attempt                       |
 // | an extension is refused, or its `timeout` passes                 | is told to stop                               |
 
@@ -77,9 +77,9 @@ export class HeldJob {
     return Math.max(SHORTEST_WAIT, Math.min(LONGEST_WAIT, this.#timeout / 10, this.#lease / 6));
   }
 
-  /** Whether so much of its lease may have passed before it arrived that it must not start. */
-  get isStale(): boolean {
-    return this.deliveredAt - this.#renewedAt > this.#lease / 3;
+  /** Returns whether it is exclusive, and so much of its lease may have passed that it must not start. */
+  isStale(now: number): boolean {
+    return this.delivery.exclusive === true && now - this.#renewedAt > this.#lease / 3;
   }
 
   /**

@@ -6,7 +6,7 @@
 import { setImmediate } from "node:timers/promises";
 
 import { sleep } from "../../durations.js";
-import { DiskFull, isPassing, messageOf } from "../../errors.js";
+import { DiskFull, Unauthorized, isPassing, messageOf } from "../../errors.js";
 import type { Delivery, Settled } from "../../replies.js";
 import type { Server } from "../../server.js";
 import { type Entry, type Settlement, report } from "../../settlements.js";
@@ -24,6 +24,8 @@ const LATE_MEMORY = 10_000;
 interface Ended extends Settlement {
   job: HeldJob;
 }
+
+type Outcomes = Record<"ack" | "extend", (Settled | undefined)[]>;
 
 export class Reporter {
   readonly #toSettle: Ended[] = [];
@@ -51,6 +53,11 @@ export class Reporter {
   extend(job: HeldJob): void {
     this.#toExtend.add(job);
     void this.#reportAll();
+  }
+
+  /** Extends leases at once, in a request of their own. If that fails, they stay as they were. */
+  async tryToExtend(jobs: HeldJob[]): Promise<void> {
+    await this.#extend(jobs).catch(() => {});
   }
 
   forget(job: HeldJob): void {
@@ -117,12 +124,12 @@ export class Reporter {
     }));
     const { extend: outcomes } = await this.#call(entries).catch((error: unknown) => {
       // Progress is dropped while the disk is full, so that the extensions get through.
-      if (error instanceof DiskFull && sent.some(({ progress }) => progress)) return { extend: undefined };
+      if (error instanceof DiskFull && sent.some(({ progress }) => progress)) return { extend: [] };
       throw error;
     });
     for (const [at, { job, receipt, progress }] of sent.entries()) {
       if (job.progress === progress) job.progress = undefined;
-      const outcome = outcomes?.[at];
+      const outcome = outcomes[at];
       // A job that has gone on as its next attempt meanwhile has another lease.
       if (outcome && job.receipt === receipt) job.noteExtension(outcome, askedAt, clock());
     }
@@ -130,7 +137,7 @@ export class Reporter {
 
   async #settle(ended: Ended[]): Promise<void> {
     const { ack: outcomes } = await this.#call(ended);
-    if (!outcomes?.includes("lease_lost")) return;
+    if (!outcomes.includes("lease_lost")) return;
     const acks = ended.filter(({ verb }) => verb === "ack");
     for (const ack of acks.filter((_, at) => outcomes[at] === "lease_lost")) {
       this.#ackedTooLate.push({ ...ack, at: clock() });
@@ -138,18 +145,28 @@ export class Reporter {
     }
   }
 
-  /** Returns the outcomes by verb, or none if the server refuses the request for good. */
-  async #call(entries: Entry[]): Promise<Partial<Record<Entry["verb"], Settled[]>>> {
+  /** Returns the outcome of each entry, by verb. An entry that the server refuses for good has none. */
+  async #call(entries: Entry[]): Promise<Outcomes> {
     try {
       const reply = await this.server.callForText("POST", "/api/receive", report(entries), {
         timeout: TIMEOUT,
       });
-      return (JSON.parse(reply) as { results: object }).results;
+      const { ack = [], extend = [] } = (JSON.parse(reply) as { results: Partial<Outcomes> }).results;
+      return { ack, extend };
     } catch (error) {
       if (this.persists && isPassing(error)) throw error;
+      // One entry, or the request's size at a proxy, may be at fault. The others should not run again for that.
+      if (entries.length > 1 && !isPassing(error) && !(error instanceof Unauthorized)) {
+        const half = entries.length >> 1;
+        const [first, second] = [
+          await this.#call(entries.slice(0, half)),
+          await this.#call(entries.slice(half)),
+        ];
+        return { ack: [...first.ack, ...second.ack], extend: [...first.extend, ...second.extend] };
+      }
       this.server.logger.error(`a report has failed, so its jobs may run again: ${messageOf(error)}`);
-      await sleep(RETRY_PAUSE);
-      return {};
+      const none = (verb: string) => entries.filter((entry) => entry.verb === verb).map(() => undefined);
+      return { ack: none("ack"), extend: none("extend") };
     }
   }
 }

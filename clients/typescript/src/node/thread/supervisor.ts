@@ -37,7 +37,8 @@ export class Supervisor {
   readonly #isolation = new Isolation();
   #nextNumber = 0;
   #isDraining = false;
-  #isRunnerBlocked = false;
+  /** When the runner was sent a knock that it has not answered yet. */
+  #knockedAt: number | undefined;
   /** When the first lease will have missed an extension. Each tick renews this, unless the process stands still. */
   #overdueAt = Infinity;
   #progressAt = 0;
@@ -70,7 +71,7 @@ export class Supervisor {
 
   async #serve(): Promise<void> {
     for (let isFailing = false; !this.#isDraining;) {
-      const room = this.#room(clock());
+      const room = Math.min(this.#room(clock()), this.#pace.limit);
       try {
         await (room > 0 ? this.#receive(room) : this.#change());
         if (room > 0) isFailing = false;
@@ -97,7 +98,7 @@ export class Supervisor {
     if (this.#isIdle) this.#isolation.noteIdle();
     // While reports do not get through, a receive could lease this worker's own jobs again.
     const isBehind = this.#reporter.isBehind(now) || now > this.#overdueAt;
-    if (isBehind || this.#isolation.isOn || this.#isRunnerBlocked) return 0;
+    if (isBehind || this.#isolation.isOn || this.#knockedAt !== undefined) return 0;
     const ahead = this.#pace.ahead(now);
     const room = this.setup.concurrency + ahead - this.#held.size;
     if (ahead < this.setup.concurrency) return room >= ahead / 2 ? Math.min(room, MOST_RECEIVED) : 0;
@@ -116,11 +117,14 @@ export class Supervisor {
     const { messages } = JSON.parse(reply) as { messages: Delivery[] };
     if (messages.length === 0) return;
 
-    const now = clock();
+    const deliveredAt = clock();
     const batch = { first: this.#nextNumber, marks: new Uint8Array(new SharedArrayBuffer(messages.length)) };
     const jobs = messages.map(
-      (delivery) => new HeldJob(delivery, new Mark(batch, this.#nextNumber++), askedAt, now),
+      (delivery) => new HeldJob(delivery, new Mark(batch, this.#nextNumber++), askedAt, deliveredAt),
     );
+    const stale = jobs.filter((job) => job.isStale(deliveredAt));
+    if (stale.length > 0) await this.#reporter.tryToExtend(stale);
+    const now = clock();
     const startBy = now + jobs.reduce((wait, job) => Math.min(wait, job.longestWait), Infinity);
     for (const job of jobs) {
       if (job.delivery.suspect && this.#takeOver(job.delivery, now)) {
@@ -138,6 +142,7 @@ export class Supervisor {
       }
     }
     this.#post(["jobs", { ...batch, reply, startBy }]);
+    if (this.#pace.limit < Infinity) this.#knock(now);
   }
 
   /** Returns whether `delivery` is the next attempt of a job that is running here, which then goes on as that. */
@@ -153,7 +158,7 @@ export class Supervisor {
   #settlementWithoutRunning(job: HeldJob, now: number): Settlement | undefined {
     const ack = job.delivery.suspect && this.#reporter.ackBefore(job.delivery, now);
     if (ack) return ack;
-    if (this.#isDraining || job.isStale) return RELEASE;
+    if (this.#isDraining || job.isStale(now)) return RELEASE;
     if (job.mustRunAlone) return this.#isolation.admit(this.#isIdle, now);
     if (!job.isLastAttempt) return undefined;
     // A job on its last attempt does not wait for a slot. It would die without having run if the worker were killed.
@@ -178,7 +183,8 @@ export class Supervisor {
         if (job) job.isFinishing = true;
         break;
       case "awake":
-        this.#isRunnerBlocked = false;
+        this.#pace.noteAnswer(clock() - (this.#knockedAt ?? 0), this.setup.concurrency);
+        this.#knockedAt = undefined;
         break;
       case "drain":
         this.#isDraining = true;
@@ -222,12 +228,17 @@ export class Supervisor {
     const why = job.isToldToStop ? undefined : job.reasonToStop(now);
     if ((why || now > job.startBy) && job.withdraw()) {
       this.#end(job, RELEASE);
-      if (!this.#isRunnerBlocked) this.#post(["knock"]);
-      this.#isRunnerBlocked = true;
+      this.#pace.limit = 1;
+      this.#knock(now);
     } else if (why) {
       job.isToldToStop = true;
       this.#post(["stop", job.mark.number, why]);
     }
+  }
+
+  #knock(now: number): void {
+    if (this.#knockedAt === undefined) this.#post(["knock"]);
+    this.#knockedAt ??= now;
   }
 
   #post(message: ToRunner): void {
