@@ -120,3 +120,16 @@ test("while the server is away, a signal still ends the loop, and an error still
   for await (const event of client.read("t", "g", { signal: AbortSignal.timeout(300) }))
     assert.fail(event.text());
 });
+
+test("a reader that holds events in an outage gives no more after its signal, and ends quietly", async (t) => {
+  const { server, app, client } = await topic(t, 3);
+  const stop = new AbortController();
+  const seen = [];
+  for await (const event of client.read("t", "g", { signal: stop.signal })) {
+    seen.push(event.json());
+    await server.kill();
+    stop.abort();
+  }
+  assert.deepEqual(seen, [0]);
+  assert.match(app.log.at(-1), /they may come again/);
+});

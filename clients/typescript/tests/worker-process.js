@@ -2,7 +2,7 @@
 
 import { readSync, writeSync } from "node:fs";
 import { createServer } from "node:net";
-import { setTimeout } from "node:timers/promises";
+import { setImmediate, setTimeout } from "node:timers/promises";
 
 import { App } from "millpond";
 import { z } from "zod";
@@ -27,6 +27,9 @@ const ways = {
   result: () => 42,
   block: (job) => (job.progress("blocking"), block()),
   compute: () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400),
+  async chunks() {
+    for (;;) await setImmediate(ways.compute());
+  },
   spin(job) {
     for (;;) job.signal.throwIfAborted();
   },

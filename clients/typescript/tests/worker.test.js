@@ -64,6 +64,15 @@ test("tasks that block are taken one at a time, so they use up no more of a rate
   for (const job of jobs) await job.result({ timeout: "20s" });
 });
 
+test("other jobs start beside a task that keeps the event loop busy", async (t) => {
+  const { task, send, startWorker } = await stage(t);
+  const worker = startWorker({ concurrency: 100 });
+  await send("chunks", { lease: "30s" });
+  await worker.says("start chunks");
+  const jobs = await task.sendMany(Array(300).fill({ way: "quick" }), { lease: "30s" });
+  for (const job of jobs) await job.result({ timeout: "25s" });
+});
+
 test("a keyed job that arrives late in a receive is run, even with a short lease", async (t) => {
   const { app, task, startWorker } = await stage(t);
   await app.client.setQueue("default", { rate: { limit: 1, per: 900 } });

@@ -80,11 +80,11 @@ export class Reader<Data> {
       let failure: Failure | undefined;
       let isLeft = false;
       try {
-        while (!failure && !this.#options.signal?.aborted) {
+        while (!failure) {
           // The timer does not fire between events, unless the loop's body waits for something.
           if (performance.now() > this.#reportedAt + this.#reportInterval) await this.#report();
           const [leased] = this.#unread;
-          if (!leased || this.#lost.has(leased)) break;
+          if (!leased || this.#lost.has(leased) || this.#options.signal?.aborted) break;
           let isAcked = false;
           const ack = () => void (isAcked = true);
           const fail: GroupEvent["fail"] = (error, options) => {
@@ -104,10 +104,16 @@ export class Reader<Data> {
       } finally {
         clearInterval(timer);
         await this.#reporting;
-        // A loop that is being left must not wait for ever for a server that is away.
-        if (isLeft || !(await this.#persist(() => this.#endBatch(failure)))) await this.#endBatch(failure);
+        const end = () => this.#endBatch(failure);
+        // A loop that is ending does not wait for a server that is away. Its events come again when their leases lapse.
+        if (isLeft || !(await this.#persist(end))) await end().catch((error: unknown) => this.#warn(error));
       }
     }
+  }
+
+  /** A reader that waits for ever repeats its calls itself, so that it can heed its signal meanwhile. */
+  get #retries(): object {
+    return this.#options.untilEnd ? {} : { retryFor: 0 };
   }
 
   /** Waits for the next batch, and returns false if the loop is to end instead. */
@@ -117,7 +123,7 @@ export class Reader<Data> {
     for (let wait = untilEnd ? 0 : usualWait; !signal?.aborted; wait = usualWait) {
       const request = { max: batch, lease: this.#lease / 1000, wait: wait / 1000 };
       const route = `${this.#route}/poll`;
-      const options = { wait, ...(signal && !untilEnd && { retryFor: 0 }) };
+      const options = { wait, ...this.#retries };
       const reply = await this.#server.call<Polled>("POST", route, request, options);
       this.#reportedAt = performance.now();
       if (reply.skipped)
@@ -133,16 +139,22 @@ export class Reader<Data> {
   /** Sends the acks so far and extends the other leases, unless that is under way. */
   #report(): Promise<void> {
     const report = async () => {
-      this.#reportedAt = performance.now();
       await this.#sendAcks();
       const leased = [...this.#unread];
       const outcomes = await this.#settle("extend", leased, { lease: this.#lease / 1000 });
       leased.filter((_, at) => outcomes[at] !== "ok").forEach((event) => this.#lost.add(event));
     };
     this.#reporting ??= report()
-      .catch((error: unknown) => this.#server.logger.warn(`cannot report on events: ${messageOf(error)}`))
-      .finally(() => (this.#reporting = undefined));
+      .catch((error: unknown) => this.#warn(error))
+      .finally(() => {
+        this.#reporting = undefined;
+        this.#reportedAt = performance.now();
+      });
     return this.#reporting;
+  }
+
+  #warn(error: unknown): void {
+    this.#server.logger.warn(`cannot report on events, so they may come again: ${messageOf(error)}`);
   }
 
   async #endBatch(failure: Failure | undefined): Promise<true> {
@@ -163,8 +175,14 @@ export class Reader<Data> {
   async #settle(verb: string, events: Leased[], fields = {}): Promise<Settled[]> {
     if (events.length === 0) return [];
     const request = { receipts: events.map((event) => event.receipt), late: true, ...fields };
-    return (await this.#server.call<{ results: Settled[] }>("POST", `${this.#route}/${verb}`, request))
-      .results;
+    return (
+      await this.#server.call<{ results: Settled[] }>(
+        "POST",
+        `${this.#route}/${verb}`,
+        request,
+        this.#retries,
+      )
+    ).results;
   }
 
   /** Makes a call, again and again through an outage of any length. Returns false if the signal aborts first. */

@@ -4,6 +4,7 @@ import "./index.js";
 
 import type { App } from "../app.js";
 import { attempt, fail } from "../attempts.js";
+import { joined } from "../bundle.js";
 import { Client } from "../client/index.js";
 import { sleep } from "../durations.js";
 import { InUse, JobFailed, messageOf, unlessNotFound } from "../errors.js";
@@ -56,6 +57,8 @@ export class Pond {
   }
 
   private constructor(app: App, process: Process, takesConnections: boolean) {
+    // An earlier test may have used the same names for its bundles.
+    joined.clear();
     this.url = process.url;
     this.#app = app;
     this.#process = process;

@@ -52,7 +52,8 @@ export type ToThread =
   | [kind: "progress", number: number, progress: string]
   /** The task is acking the job in its own transaction. */
   | [kind: "finishing", number: number]
-  | [kind: "awake"]
+  /** The answer to a knock, with the longest that a task has held the thread as it started, since the last answer. */
+  | [kind: "awake", blocked: number]
   /** The runner starts no more jobs. */
   | [kind: "drain"];
 

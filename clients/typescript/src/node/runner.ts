@@ -63,6 +63,10 @@ export class Runner {
   #isDrained = false;
   #error: Error | undefined;
   #isAboutToAdvance = false;
+  /** When the last job started, until the thread is free again. */
+  #startedAt: number | undefined;
+  /** The longest that a start has held the thread since the last knock was answered. */
+  #blocked = 0;
   #end = () => {};
   /** The async context in which the worker was started. No task's own context may reach another task. */
   readonly #context = new AsyncResource("millpond");
@@ -130,7 +134,10 @@ export class Runner {
         return;
       }
       case "knock":
-        return void setImmediate(() => this.post(["awake"]));
+        return void setImmediate(() => {
+          this.post(["awake", this.#blocked]);
+          this.#blocked = 0;
+        });
       case "log":
         return this.app.server.logger[message[1]](message[2]);
       case "failed": {
@@ -156,15 +163,19 @@ export class Runner {
   }
 
   #startOne(): void {
+    const now = clock();
+    this.#blocked = Math.max(this.#blocked, now - (this.#startedAt ?? now));
+    this.#startedAt = undefined;
     this.#isAboutToAdvance = false;
     if (this.#isDrained && this.#running.size === 0) this.#end();
     if (this.#isDraining || this.#running.size >= this.concurrency) return;
     for (let batch; (batch = this.#waiting[0]);) {
       const mark = new Mark(batch, batch.first + batch.next);
       const delivery = batch.deliveries[batch.next++];
-      if (!delivery || clock() > batch.startBy) {
+      if (!delivery || now > batch.startBy) {
         this.#waiting.shift();
       } else if (mark.claim()) {
+        this.#startedAt = now;
         this.#advance();
         return void this.#run(new Run(this, mark, delivery));
       }

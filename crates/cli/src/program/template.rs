@@ -15,8 +15,8 @@ Placeholders, for the item logs/a.tar.gz:
 /// The longest item. Linux refuses an argument of 128 KiB.
 pub const LONGEST_ITEM: usize = 100_000;
 
-/// The programs whose `-c` takes a script for a shell.
-const SHELLS: &str = "sh ash bash rbash csh tcsh dash fish ksh mksh zsh su runuser flock";
+/// The shells, whose `-c` takes a script.
+const SHELLS: &str = "sh ash bash rbash csh tcsh dash fish ksh mksh zsh";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Placeholder {

@@ -24,9 +24,8 @@ const LEASE_NOTICE = 2000;
 const TIMEOUT_NOTICE = 800;
 /** How long a job runs on after its lease was found lost. Its next attempt may be on its way here. */
 const LAST_CHANCE = 250;
-/** How long a job can wait for a free slot before it is given back, for a worker that has one. */
+/** However short its `timeout` or its lease, a job needs this long to get to the runner. */
 const SHORTEST_WAIT = 25;
-const LONGEST_WAIT = 250;
 /** With so many attempts, a job can afford to spend its second among others that may crash the worker. */
 const ENOUGH_ATTEMPTS = 5;
 
@@ -73,8 +72,9 @@ export class HeldJob {
     return `job ${JSON.stringify(this.delivery.id)} of queue ${JSON.stringify(this.queue)}`;
   }
 
+  /** The most of its time that the job can spend waiting to start. */
   get longestWait(): number {
-    return Math.max(SHORTEST_WAIT, Math.min(LONGEST_WAIT, this.#timeout / 10, this.#lease / 6));
+    return Math.max(SHORTEST_WAIT, Math.min(this.#timeout / 10, this.#lease / 6));
   }
 
   /** Returns whether it is exclusive, and so much of its lease may have passed that it must not start. */
@@ -104,6 +104,14 @@ export class HeldJob {
   withdraw(): boolean {
     this.startBy = Infinity;
     return this.mark.claim();
+  }
+
+  noteProgress(progress: string): void {
+    this.progress = progress;
+  }
+
+  noteFinishing(): void {
+    this.isFinishing = true;
   }
 
   noteExtension(outcome: Settled, askedAt: number, now: number): void {

@@ -5,12 +5,16 @@
 const WINDOW = 50;
 const MOST_AHEAD = 2000;
 const PAUSE = 1000;
-/** A runner that answers within this time could have started twice as many jobs before any was given back. */
-const QUICK_ANSWER = 100;
+/** A task that holds the thread for longer than this as it starts counts as one that blocks. */
+const BLOCKING = 100;
+/** How long a job can wait to start before it is given back, for a worker that is free. */
+const USUAL_PATIENCE = 250;
 
 export class Pace {
   /** The most jobs to ask for at once. While this is finite, the runner has to answer a knock after each batch. */
   limit = 1;
+  /** How long a job can wait to start. It is longer than usual while each turn of the event loop takes long. */
+  patience = USUAL_PATIENCE;
   #windowEnds = 0;
   #pausedUntil = 0;
   #done = 0;
@@ -22,10 +26,11 @@ export class Pace {
     if (now - deliveredAt < 2 * WINDOW) this.#done += 1;
   }
 
-  /** Doubles or halves the limit, by how long the runner has taken to answer. */
-  noteAnswer(took: number, concurrency: number): void {
-    this.limit = took < QUICK_ANSWER ? 2 * this.limit : Math.ceil(this.limit / 2);
-    if (this.limit > 2 * concurrency) this.limit = Infinity;
+  /** Takes in how long the runner has taken to answer a knock, and the longest that a task has blocked it meanwhile. */
+  noteAnswer(took: number, blocked: number, concurrency: number): void {
+    this.patience = Math.max(USUAL_PATIENCE, 2 * took);
+    this.limit = blocked > BLOCKING ? 1 : 4 * this.limit;
+    if (this.limit > 4 * concurrency) this.limit = Infinity;
   }
 
   pause(now: number): void {

@@ -6,7 +6,7 @@
 import { setImmediate } from "node:timers/promises";
 
 import { sleep } from "../../durations.js";
-import { DiskFull, Unauthorized, isPassing, messageOf } from "../../errors.js";
+import { DiskFull, Forbidden, Unauthorized, isPassing, messageOf } from "../../errors.js";
 import type { Delivery, Settled } from "../../replies.js";
 import type { Server } from "../../server.js";
 import { type Entry, type Settlement, report } from "../../settlements.js";
@@ -131,7 +131,9 @@ export class Reporter {
       if (job.progress === progress) job.progress = undefined;
       const outcome = outcomes[at];
       // A job that has gone on as its next attempt meanwhile has another lease.
-      if (outcome && job.receipt === receipt) job.noteExtension(outcome, askedAt, clock());
+      if (job.receipt !== receipt) continue;
+      if (outcome) job.noteExtension(outcome, askedAt, clock());
+      else job.extendAt = clock() + job.interval / 2;
     }
   }
 
@@ -156,7 +158,11 @@ export class Reporter {
     } catch (error) {
       if (this.persists && isPassing(error)) throw error;
       // One entry, or the request's size at a proxy, may be at fault. The others should not run again for that.
-      if (entries.length > 1 && !isPassing(error) && !(error instanceof Unauthorized)) {
+      if (
+        entries.length > 1 &&
+        !isPassing(error) &&
+        !(error instanceof Unauthorized || error instanceof Forbidden)
+      ) {
         const half = entries.length >> 1;
         const [first, second] = [
           await this.#call(entries.slice(0, half)),

@@ -125,7 +125,7 @@ export class Supervisor {
     const stale = jobs.filter((job) => job.isStale(deliveredAt));
     if (stale.length > 0) await this.#reporter.tryToExtend(stale);
     const now = clock();
-    const startBy = now + jobs.reduce((wait, job) => Math.min(wait, job.longestWait), Infinity);
+    const startBy = now + jobs.reduce((wait, job) => Math.min(wait, job.longestWait), this.#pace.patience);
     for (const job of jobs) {
       if (job.delivery.suspect && this.#takeOver(job.delivery, now)) {
         job.withdraw();
@@ -168,22 +168,22 @@ export class Supervisor {
 
   #hear(message: ToThread): void {
     // A job that is no longer held was found done by a tick, or was given up and still reports.
-    const job = typeof message[1] === "number" ? this.#held.get(message[1]) : undefined;
+    const job = (number: number) => this.#held.get(number);
     switch (message[0]) {
       case "done":
-        for (const number of message[1]) this.#endRun(this.#held.get(number), ACK);
+        for (const number of message[1]) this.#endRun(job(number), ACK);
         break;
       case "ended":
-        this.#endRun(job, { verb: message[2], fields: message[3] });
+        this.#endRun(job(message[1]), { verb: message[2], fields: message[3] });
         break;
       case "progress":
-        if (job) job.progress = message[2];
+        job(message[1])?.noteProgress(message[2]);
         break;
       case "finishing":
-        if (job) job.isFinishing = true;
+        job(message[1])?.noteFinishing();
         break;
       case "awake":
-        this.#pace.noteAnswer(clock() - (this.#knockedAt ?? 0), this.setup.concurrency);
+        this.#pace.noteAnswer(clock() - (this.#knockedAt ?? 0), message[1], this.setup.concurrency);
         this.#knockedAt = undefined;
         break;
       case "drain":

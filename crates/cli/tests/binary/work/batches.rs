@@ -93,8 +93,12 @@ fn an_item_is_any_bytes_and_no_shell_reads_it() {
     let refused = batch(&dir, &script, "fine\n$(touch x)\n");
     assert_eq!(refused.out, "");
     refused.fails(1, "item 2, $(touch x): it has the character '$'");
-    for shell in ["bash -ceuo pipefail", "bash -c -O extglob +x", "/bin/sh -e -c --", "flock f -c"]
-    {
+    for shell in [
+        "bash -ceuo pipefail",
+        "bash -c -O extglob +x",
+        "/bin/sh -e -c --",
+        "flock f ionice -c 3 sh -c",
+    ] {
         let words: Vec<_> = shell.split(' ').chain(["echo {}"]).collect();
         batch(&dir, &words, "a;touch x").fails(1, "the shell could read as code");
     }
