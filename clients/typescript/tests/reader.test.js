@@ -133,3 +133,27 @@ test("a reader that holds events in an outage gives no more after its signal, an
   assert.deepEqual(seen, [0]);
   assert.match(app.log.at(-1), /they may come again/);
 });
+
+test("a loop's last acks outlast a dropped connection", async (t) => {
+  const { server, client } = await topic(t, 3);
+  let drops = 1;
+  const flaky = (url, init) =>
+    String(url).endsWith("/ack") && drops-- > 0 ? Promise.reject(new TypeError("reset")) : fetch(url, init);
+  for await (const event of appAt(server, { fetch: flaky }).client.read("t", "g")) {
+    event.ack();
+    break;
+  }
+  assert.equal(drops, -1);
+  assert.deepEqual(await rest(client), [
+    [1, 1],
+    [2, 1],
+  ]);
+});
+
+test("in an outage, a loop with `untilEnd` ends at its signal, or fails after `retryFor`", async (t) => {
+  const { server, client } = await topic(t, 1);
+  await server.kill();
+  const options = { untilEnd: true, signal: AbortSignal.timeout(300) };
+  for await (const event of appAt(server).client.read("t", "g", options)) assert.fail(event.text());
+  await assert.rejects(rest(client), { name: "Unavailable" });
+});

@@ -22,11 +22,14 @@ function block() {
   }
 }
 
+const compute = (time) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, time);
+
 const ways = {
   quick() {},
   result: () => 42,
   block: (job) => (job.progress("blocking"), block()),
-  compute: () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 400),
+  compute: () => compute(400),
+  computeBriefly: () => compute(90),
   async chunks() {
     for (;;) await setImmediate(ways.compute());
   },

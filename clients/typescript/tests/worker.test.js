@@ -56,21 +56,26 @@ for (const name of ["task", "validated"]) {
   });
 }
 
-test("tasks that block are taken one at a time, so they use up no more of a rate than they need", async (t) => {
-  const { app, task, startWorker } = await stage(t);
-  await app.client.setQueue("default", { rate: { limit: 5, per: "1h" } });
-  const jobs = await task.sendMany(Array(5).fill({ way: "compute" }));
-  startWorker();
-  for (const job of jobs) await job.result({ timeout: "20s" });
-});
+for (const way of ["compute", "computeBriefly"]) {
+  test(`tasks that block are taken one at a time, so they use up no more of a rate than they need: ${way}`, async (t) => {
+    const { app, task, startWorker } = await stage(t);
+    await app.client.setQueue("default", { rate: { limit: 5, per: "1h" } });
+    const jobs = await task.sendMany(Array(5).fill({ way }));
+    startWorker();
+    for (const job of jobs) await job.result({ timeout: "20s" });
+  });
+}
 
 test("other jobs start beside a task that keeps the event loop busy", async (t) => {
   const { task, send, startWorker } = await stage(t);
   const worker = startWorker({ concurrency: 100 });
   await send("chunks", { lease: "30s" });
   await worker.says("start chunks");
+  // The first cannot wait for a turn of this loop, and must not hold up the others.
+  await send("quick", { timeout: 600 });
+  const hurried = await send("result", { timeout: "6s", lease: "30s" });
   const jobs = await task.sendMany(Array(300).fill({ way: "quick" }), { lease: "30s" });
-  for (const job of jobs) await job.result({ timeout: "25s" });
+  for (const job of [hurried, ...jobs]) await job.result({ timeout: "25s" });
 });
 
 test("a keyed job that arrives late in a receive is run, even with a short lease", async (t) => {

@@ -48,6 +48,8 @@ const SHORT_WAIT = 1000;
 /** How often acks are sent and leases extended, while a batch is being worked through. */
 const REPORT_INTERVAL = 1000;
 const RETRY_PAUSE = 250;
+/** How long a loop that is ending waits for a server that is away. Its events come again when their leases lapse. */
+const LAST_RETRIES = 1000;
 const LEFT: Failure = { error: "the loop was left at this event, by an error or with no `ack()`" };
 
 export class Reader<Data> {
@@ -64,6 +66,8 @@ export class Reader<Data> {
   #reporting: Promise<void> | undefined;
   /** The events whose leases could not be extended. Another reader may have them by now. */
   readonly #lost = new WeakSet<Leased>();
+  /** How long each call is tried. Until the loop ends, the reader repeats its calls itself, to heed its signal. */
+  #retryFor = 0;
 
   constructor(server: Server, topic: string, group: string, options: ReadOptions) {
     checkNames(options, ["signal", "untilEnd", "batch", "lease"]);
@@ -80,7 +84,7 @@ export class Reader<Data> {
       let failure: Failure | undefined;
       let isLeft = false;
       try {
-        while (!failure) {
+        while (!failure && !this.#options.signal?.aborted) {
           // The timer does not fire between events, unless the loop's body waits for something.
           if (performance.now() > this.#reportedAt + this.#reportInterval) await this.#report();
           const [leased] = this.#unread;
@@ -104,16 +108,9 @@ export class Reader<Data> {
       } finally {
         clearInterval(timer);
         await this.#reporting;
-        const end = () => this.#endBatch(failure);
-        // A loop that is ending does not wait for a server that is away. Its events come again when their leases lapse.
-        if (isLeft || !(await this.#persist(end))) await end().catch((error: unknown) => this.#warn(error));
+        if (isLeft || !(await this.#persist(() => this.#endBatch(failure)))) await this.#endLoop(failure);
       }
     }
-  }
-
-  /** A reader that waits for ever repeats its calls itself, so that it can heed its signal meanwhile. */
-  get #retries(): object {
-    return this.#options.untilEnd ? {} : { retryFor: 0 };
   }
 
   /** Waits for the next batch, and returns false if the loop is to end instead. */
@@ -123,17 +120,20 @@ export class Reader<Data> {
     for (let wait = untilEnd ? 0 : usualWait; !signal?.aborted; wait = usualWait) {
       const request = { max: batch, lease: this.#lease / 1000, wait: wait / 1000 };
       const route = `${this.#route}/poll`;
-      const options = { wait, ...this.#retries };
-      const reply = await this.#server.call<Polled>("POST", route, request, options);
+      const reply = await this.#server.call<Polled>("POST", route, request, { wait, retryFor: 0 });
       this.#reportedAt = performance.now();
       if (reply.skipped)
         this.#server.logger.warn(`${reply.skipped} events were dropped before ${this.#route} read them`);
       this.#unread = reply.messages;
       if (this.#unread.length > 0) return true;
       // An event that waits out its backoff, or is another reader's, may still come.
-      if (untilEnd && (await this.#server.call<GroupInfo>("GET", this.#route)).lag === 0) break;
+      if (untilEnd && (await this.#lag()) === 0) break;
     }
     return false;
+  }
+
+  async #lag(): Promise<number> {
+    return (await this.#server.call<GroupInfo>("GET", this.#route, undefined, { retryFor: 0 })).lag;
   }
 
   /** Sends the acks so far and extends the other leases, unless that is under way. */
@@ -157,6 +157,14 @@ export class Reader<Data> {
     this.#server.logger.warn(`cannot report on events, so they may come again: ${messageOf(error)}`);
   }
 
+  async #endLoop(failure: Failure | undefined): Promise<void> {
+    this.#retryFor = Math.min(LAST_RETRIES, this.#server.retryFor);
+    await this.#endBatch(failure).catch((error: unknown) => {
+      if (!isPassing(error)) throw error;
+      this.#warn(error);
+    });
+  }
+
   async #endBatch(failure: Failure | undefined): Promise<true> {
     await this.#sendAcks();
     if (failure) await this.#settle("nack", this.#unread.slice(0, 1), failure);
@@ -175,24 +183,25 @@ export class Reader<Data> {
   async #settle(verb: string, events: Leased[], fields = {}): Promise<Settled[]> {
     if (events.length === 0) return [];
     const request = { receipts: events.map((event) => event.receipt), late: true, ...fields };
-    return (
-      await this.#server.call<{ results: Settled[] }>(
-        "POST",
-        `${this.#route}/${verb}`,
-        request,
-        this.#retries,
-      )
-    ).results;
+    const route = `${this.#route}/${verb}`;
+    const options = { retryFor: this.#retryFor };
+    return (await this.#server.call<{ results: Settled[] }>("POST", route, request, options)).results;
   }
 
-  /** Makes a call, again and again through an outage of any length. Returns false if the signal aborts first. */
+  /**
+   * Makes a call, again and again through an outage: of any length, or with `untilEnd` for the client's `retryFor`.
+   * Returns false if the signal aborts first.
+   */
   async #persist(call: () => Promise<boolean>): Promise<boolean> {
-    for (let isFirst = true; !this.#options.signal?.aborted; isFirst = false) {
+    const retryFor = this.#options.untilEnd ? this.#server.retryFor : Infinity;
+    for (let giveUpAt; !this.#options.signal?.aborted;) {
       try {
         return await call();
       } catch (error) {
-        if (!isPassing(error) || this.#options.untilEnd) throw error;
-        if (isFirst) this.#server.logger.warn(`cannot read events, and will keep trying: ${error.message}`);
+        const now = performance.now();
+        if (!isPassing(error) || now >= (giveUpAt ?? now + retryFor)) throw error;
+        if (!giveUpAt) this.#server.logger.warn(`cannot read events, and will keep trying: ${error.message}`);
+        giveUpAt ??= now + retryFor;
         await sleep(RETRY_PAUSE);
       }
     }

@@ -27,8 +27,8 @@ export interface Batch {
   /** The number by which both halves know its first job. The others follow on. */
   first: number;
   marks: Uint8Array;
-  /** The runner starts none of the jobs after this time, since it may have been frozen past their leases. */
-  startBy: number;
+  /** The runner does not start a job after its time here, since it may have been frozen past the lease. */
+  startBy: Float64Array;
 }
 
 export type ToRunner =
@@ -52,8 +52,8 @@ export type ToThread =
   | [kind: "progress", number: number, progress: string]
   /** The task is acking the job in its own transaction. */
   | [kind: "finishing", number: number]
-  /** The answer to a knock, with the longest that a task has held the thread as it started, since the last answer. */
-  | [kind: "awake", blocked: number]
+  /** The answer to a knock, with how long tasks have lately held the thread as they started. */
+  | [kind: "awake", startTime: number]
   /** The runner starts no more jobs. */
   | [kind: "drain"];
 

@@ -65,8 +65,8 @@ export class Runner {
   #isAboutToAdvance = false;
   /** When the last job started, until the thread is free again. */
   #startedAt: number | undefined;
-  /** The longest that a start has held the thread since the last knock was answered. */
-  #blocked = 0;
+  /** How long a start has lately held the thread. A slow start raises it at once. Each quick one, and each knock, halves it. */
+  #startTime = 0;
   #end = () => {};
   /** The async context in which the worker was started. No task's own context may reach another task. */
   readonly #context = new AsyncResource("millpond");
@@ -135,8 +135,8 @@ export class Runner {
       }
       case "knock":
         return void setImmediate(() => {
-          this.post(["awake", this.#blocked]);
-          this.#blocked = 0;
+          this.post(["awake", this.#startTime]);
+          this.#startTime /= 2;
         });
       case "log":
         return this.app.server.logger[message[1]](message[2]);
@@ -164,17 +164,18 @@ export class Runner {
 
   #startOne(): void {
     const now = clock();
-    this.#blocked = Math.max(this.#blocked, now - (this.#startedAt ?? now));
+    if (this.#startedAt !== undefined) this.#startTime = Math.max(now - this.#startedAt, this.#startTime / 2);
     this.#startedAt = undefined;
     this.#isAboutToAdvance = false;
     if (this.#isDrained && this.#running.size === 0) this.#end();
     if (this.#isDraining || this.#running.size >= this.concurrency) return;
     for (let batch; (batch = this.#waiting[0]);) {
       const mark = new Mark(batch, batch.first + batch.next);
+      const startBy = batch.startBy[batch.next] ?? 0;
       const delivery = batch.deliveries[batch.next++];
-      if (!delivery || now > batch.startBy) {
+      if (!delivery) {
         this.#waiting.shift();
-      } else if (mark.claim()) {
+      } else if (now <= startBy && mark.claim()) {
         this.#startedAt = now;
         this.#advance();
         return void this.#run(new Run(this, mark, delivery));

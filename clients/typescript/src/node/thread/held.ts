@@ -72,9 +72,9 @@ export class HeldJob {
     return `job ${JSON.stringify(this.delivery.id)} of queue ${JSON.stringify(this.queue)}`;
   }
 
-  /** The most of its time that the job can spend waiting to start. */
-  get longestWait(): number {
-    return Math.max(SHORTEST_WAIT, Math.min(this.#timeout / 10, this.#lease / 6));
+  /** Returns the most of its time that the job can spend waiting to start. On a slow event loop that has to be more. */
+  longestWait(isLoopSlow: boolean): number {
+    return Math.max(SHORTEST_WAIT, Math.min(this.#timeout / (isLoopSlow ? 3 : 10), this.#lease / 6));
   }
 
   /** Returns whether it is exclusive, and so much of its lease may have passed that it must not start. */

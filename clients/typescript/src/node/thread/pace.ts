@@ -5,9 +5,9 @@
 const WINDOW = 50;
 const MOST_AHEAD = 2000;
 const PAUSE = 1000;
-/** A task that holds the thread for longer than this as it starts counts as one that blocks. */
-const BLOCKING = 100;
-/** How long a job can wait to start before it is given back, for a worker that is free. */
+/** How long it may take to start all the jobs of a batch. */
+const TIME_TO_START = 100;
+/** How long a job can wait to start before it is given back, so that another worker can take it. */
 const USUAL_PATIENCE = 250;
 
 export class Pace {
@@ -26,11 +26,20 @@ export class Pace {
     if (now - deliveredAt < 2 * WINDOW) this.#done += 1;
   }
 
-  /** Takes in how long the runner has taken to answer a knock, and the longest that a task has blocked it meanwhile. */
-  noteAnswer(took: number, blocked: number, concurrency: number): void {
+  get isLoopSlow(): boolean {
+    return this.patience > USUAL_PATIENCE;
+  }
+
+  /** Takes in how long the runner has taken to answer a knock, and how long a task holds it as it starts. */
+  noteAnswer(took: number, startTime: number, concurrency: number): void {
     this.patience = Math.max(USUAL_PATIENCE, 2 * took);
-    this.limit = blocked > BLOCKING ? 1 : 4 * this.limit;
-    if (this.limit > 4 * concurrency) this.limit = Infinity;
+    this.limit = Math.max(1, Math.min(4 * this.limit, Math.floor(TIME_TO_START / startTime)));
+    if (this.limit > concurrency && !this.isLoopSlow) this.limit = Infinity;
+  }
+
+  /** Has the runner answer knocks again, which tell why a job could not start. */
+  noteGivenBack(): void {
+    if (this.limit === Infinity) this.limit = 1;
   }
 
   pause(now: number): void {

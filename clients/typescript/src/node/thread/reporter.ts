@@ -124,8 +124,8 @@ export class Reporter {
     }));
     const { extend: outcomes } = await this.#call(entries).catch((error: unknown) => {
       // Progress is dropped while the disk is full, so that the extensions get through.
-      if (error instanceof DiskFull && sent.some(({ progress }) => progress)) return { extend: [] };
-      throw error;
+      if (!(error instanceof DiskFull && sent.some(({ progress }) => progress))) throw error;
+      return this.#call(entries.map((entry) => ({ ...entry, fields: "" })));
     });
     for (const [at, { job, receipt, progress }] of sent.entries()) {
       if (job.progress === progress) job.progress = undefined;

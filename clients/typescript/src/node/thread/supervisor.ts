@@ -125,7 +125,7 @@ export class Supervisor {
     const stale = jobs.filter((job) => job.isStale(deliveredAt));
     if (stale.length > 0) await this.#reporter.tryToExtend(stale);
     const now = clock();
-    const startBy = now + jobs.reduce((wait, job) => Math.min(wait, job.longestWait), this.#pace.patience);
+    const { patience, isLoopSlow } = this.#pace;
     for (const job of jobs) {
       if (job.delivery.suspect && this.#takeOver(job.delivery, now)) {
         job.withdraw();
@@ -136,12 +136,12 @@ export class Supervisor {
         job.withdraw();
         this.#reporter.settle(job, settlement);
       } else {
-        job.startBy = startBy;
+        job.startBy = now + Math.min(patience, job.longestWait(isLoopSlow));
         this.#held.set(job.mark.number, job);
         this.#overdueAt = Math.min(this.#overdueAt, job.overdueAt);
       }
     }
-    this.#post(["jobs", { ...batch, reply, startBy }]);
+    this.#post(["jobs", { ...batch, reply, startBy: new Float64Array(jobs.map((job) => job.startBy)) }]);
     if (this.#pace.limit < Infinity) this.#knock(now);
   }
 
@@ -228,7 +228,7 @@ export class Supervisor {
     const why = job.isToldToStop ? undefined : job.reasonToStop(now);
     if ((why || now > job.startBy) && job.withdraw()) {
       this.#end(job, RELEASE);
-      this.#pace.limit = 1;
+      this.#pace.noteGivenBack();
       this.#knock(now);
     } else if (why) {
       job.isToldToStop = true;
