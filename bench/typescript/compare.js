@@ -8,7 +8,8 @@ import { setTimeout } from "node:timers/promises";
 import { LIBRARIES } from "./libraries.js";
 
 const ROUNDS = Number(process.env.ROUNDS ?? 5);
-const BACKLOG = 100_000;
+/** The fastest worker needs some seconds for this, so that its time is not mostly that of warming up. */
+const BACKLOG = 400_000;
 const BULK = 1000;
 const SINGLES = 5000;
 const ROUND_TRIPS = 300;

@@ -141,7 +141,10 @@ export interface Delivery extends WireBody {
   suspect?: true;
 }
 
-export function isLastAttempt({ attempt, max_attempts }: Delivery): boolean {
+export function isLastAttempt({
+  attempt,
+  max_attempts,
+}: Pick<Delivery, "attempt" | "max_attempts">): boolean {
   return max_attempts >= 0 && attempt >= max_attempts;
 }
 

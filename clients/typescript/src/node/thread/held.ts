@@ -29,6 +29,13 @@ const SHORTEST_WAIT = 25;
 /** With so many attempts, a job can afford to spend its second among others that may crash the worker. */
 const ENOUGH_ATTEMPTS = 5;
 
+type Terms = ReturnType<typeof termsOf>;
+
+/** Returns what this thread needs of a delivery. With the body, the garbage collector would copy that too. */
+function termsOf({ id, created_at, attempt, max_attempts, timeout, exclusive, suspect }: Delivery) {
+  return { id, created_at, attempt, max_attempts, timeout, exclusive, suspect };
+}
+
 export class HeldJob {
   readonly queue: string;
   receipt: string;
@@ -44,6 +51,7 @@ export class HeldJob {
   /** When it is given back, unless it has started. */
   startBy = Infinity;
 
+  #terms: Terms;
   readonly #lease: number;
   readonly #timeout: number;
   readonly #timesOutAt: number;
@@ -52,11 +60,12 @@ export class HeldJob {
   #refusedAt = 0;
 
   constructor(
-    public delivery: Delivery,
+    delivery: Delivery,
     readonly mark: Mark,
     askedAt: number,
     readonly deliveredAt: number,
   ) {
+    this.#terms = termsOf(delivery);
     this.queue = delivery.queue;
     this.receipt = delivery.receipt;
     this.#lease = lengthOf(delivery.lease);
@@ -69,7 +78,7 @@ export class HeldJob {
   }
 
   toString(): string {
-    return `job ${JSON.stringify(this.delivery.id)} of queue ${JSON.stringify(this.queue)}`;
+    return `job ${JSON.stringify(this.#terms.id)} of queue ${JSON.stringify(this.queue)}`;
   }
 
   /** Returns the most of its time that the job can spend waiting to start. On a slow event loop that has to be more. */
@@ -79,7 +88,7 @@ export class HeldJob {
 
   /** Returns whether it is exclusive, and so much of its lease may have passed that it must not start. */
   isStale(now: number): boolean {
-    return this.delivery.exclusive === true && now - this.#renewedAt > this.#lease / 3;
+    return this.#terms.exclusive === true && now - this.#renewedAt > this.#lease / 3;
   }
 
   /**
@@ -87,12 +96,12 @@ export class HeldJob {
    * their jobs, and running all of those alone would take long. So a job gets one more chance among others.
    */
   get mustRunAlone(): boolean {
-    const { suspect, attempt, max_attempts } = this.delivery;
+    const { suspect, attempt, max_attempts } = this.#terms;
     return suspect === true && !(attempt <= 2 && (max_attempts < 0 || max_attempts >= ENOUGH_ATTEMPTS));
   }
 
   get isLastAttempt(): boolean {
-    return isLastAttempt(this.delivery);
+    return isLastAttempt(this.#terms);
   }
 
   /** When a whole interval will have passed since its extension was due. */
@@ -125,9 +134,12 @@ export class HeldJob {
   }
 
   isFollowedBy(next: Delivery): boolean {
-    const { id, queue, created_at, attempt } = this.delivery;
+    const { id, created_at, attempt } = this.#terms;
     return (
-      next.id === id && next.queue === queue && next.created_at === created_at && next.attempt === attempt + 1
+      next.id === id &&
+      next.queue === this.queue &&
+      next.created_at === created_at &&
+      next.attempt === attempt + 1
     );
   }
 
@@ -142,7 +154,7 @@ export class HeldJob {
 
   /** Goes on under the lease of its own next attempt. */
   takeOver(next: Delivery, now: number): void {
-    this.delivery = next;
+    this.#terms = termsOf(next);
     this.receipt = next.receipt;
     this.refusal = undefined;
     // The delivery may have lain unread for longer than its own lease.
@@ -150,7 +162,7 @@ export class HeldJob {
   }
 
   reasonToStop(now: number): string | undefined {
-    const { exclusive, timeout } = this.delivery;
+    const { exclusive, timeout } = this.#terms;
     const notice = exclusive ? Math.min(TIMEOUT_NOTICE, this.#timeout / 3) : 0;
     // The server's timeout comes a moment before ours, and its refusal then means the same.
     if (now >= this.#timesOutAt - (this.refusal === "lease_lost" ? this.interval : notice)) {

@@ -3,7 +3,7 @@
 
 /** A worker takes as many jobs ahead as it has just done in this many milliseconds. */
 const WINDOW = 50;
-const MOST_AHEAD = 2000;
+const MOST_AHEAD = 4000;
 const PAUSE = 1000;
 /** How long it may take to start all the jobs of a batch. */
 const TIME_TO_START = 100;

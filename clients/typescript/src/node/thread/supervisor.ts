@@ -126,12 +126,13 @@ export class Supervisor {
     if (stale.length > 0) await this.#reporter.tryToExtend(stale);
     const now = clock();
     const { patience, isLoopSlow } = this.#pace;
-    for (const job of jobs) {
-      if (job.delivery.suspect && this.#takeOver(job.delivery, now)) {
+    for (const [at, job] of jobs.entries()) {
+      const delivery = messages[at] as Delivery;
+      if (delivery.suspect && this.#takeOver(delivery, now)) {
         job.withdraw();
         continue;
       }
-      const settlement = this.#settlementWithoutRunning(job, now);
+      const settlement = this.#settlementWithoutRunning(job, delivery, now);
       if (settlement) {
         job.withdraw();
         this.#reporter.settle(job, settlement);
@@ -155,8 +156,8 @@ export class Supervisor {
   }
 
   /** Returns how to settle a job that has just arrived, if it is not to run here and now. */
-  #settlementWithoutRunning(job: HeldJob, now: number): Settlement | undefined {
-    const ack = job.delivery.suspect && this.#reporter.ackBefore(job.delivery, now);
+  #settlementWithoutRunning(job: HeldJob, delivery: Delivery, now: number): Settlement | undefined {
+    const ack = delivery.suspect && this.#reporter.ackBefore(delivery, now);
     if (ack) return ack;
     if (this.#isDraining || job.isStale(now)) return RELEASE;
     if (job.mustRunAlone) return this.#isolation.admit(this.#isIdle, now);
