@@ -157,3 +157,35 @@ test("in an outage, a loop with `untilEnd` ends at its signal, or fails after `r
   for await (const event of appAt(server).client.read("t", "g", options)) assert.fail(event.text());
   await assert.rejects(rest(client), { name: "Unavailable" });
 });
+
+test("each outage gets the whole of `retryFor`, while a loop waits for another reader's event", async (t) => {
+  const { server, client } = await topic(t, 1);
+  const [held] = (await client.request("POST", "/api/topics/t/groups/g/poll", {})).messages;
+  let polls = 0;
+  // The third poll waits for a second and finds nothing, which puts more than `retryFor` between the two outages.
+  const flaky = async (url, init) => {
+    if (String(url).endsWith("/poll")) {
+      if ([1, 4].includes(++polls)) throw new TypeError("reset");
+      if (polls === 5)
+        await client.request("POST", "/api/topics/t/groups/g/release", { receipts: [held.receipt] });
+    }
+    return fetch(url, init);
+  };
+  assert.deepEqual(await rest(appAt(server, { fetch: flaky, retryFor: 100 }).client), [[0, 1]]);
+});
+
+test("a refusal of a loop's last acks is logged, although the loop throws an error of its own", async (t) => {
+  const { server } = await topic(t, 1);
+  const refusal = () =>
+    Response.json({ error: { code: "forbidden", message: "not yours" } }, { status: 403 });
+  const app = appAt(server, {
+    fetch: (url, init) => (String(url).endsWith("/ack") ? refusal() : fetch(url, init)),
+  });
+  await assert.rejects(async () => {
+    for await (const event of app.client.read("t", "g")) {
+      event.ack();
+      throw new Error("no luck");
+    }
+  }, /no luck/);
+  assert.match(app.log.at(-1), /they may come again: .*not yours/);
+});

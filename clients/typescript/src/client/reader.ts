@@ -49,7 +49,7 @@ const SHORT_WAIT = 1000;
 const REPORT_INTERVAL = 1000;
 const RETRY_PAUSE = 250;
 /** How long a loop that is ending waits for a server that is away. Its events come again when their leases lapse. */
-const LAST_RETRIES = 1000;
+const LAST_RETRY_FOR = 1000;
 const LEFT: Failure = { error: "the loop was left at this event, by an error or with no `ack()`" };
 
 export class Reader<Data> {
@@ -79,7 +79,7 @@ export class Reader<Data> {
   }
 
   async *events(): AsyncGenerator<GroupEvent<Data>, void> {
-    while (await this.#persist(() => this.#poll())) {
+    while (await this.#poll()) {
       const timer = setInterval(() => void this.#report(), this.#reportInterval);
       let failure: Failure | undefined;
       let isLeft = false;
@@ -117,19 +117,20 @@ export class Reader<Data> {
   async #poll(): Promise<boolean> {
     const { signal, untilEnd, batch } = this.#options;
     const usualWait = signal || untilEnd ? SHORT_WAIT : LONG_WAIT;
-    for (let wait = untilEnd ? 0 : usualWait; !signal?.aborted; wait = usualWait) {
+    for (let wait = untilEnd ? 0 : usualWait; ; wait = usualWait) {
       const request = { max: batch, lease: this.#lease / 1000, wait: wait / 1000 };
       const route = `${this.#route}/poll`;
-      const reply = await this.#server.call<Polled>("POST", route, request, { wait, retryFor: 0 });
+      const options = { wait, retryFor: 0 };
+      const reply = await this.#persist(() => this.#server.call<Polled>("POST", route, request, options));
+      if (!reply) return false;
       this.#reportedAt = performance.now();
       if (reply.skipped)
         this.#server.logger.warn(`${reply.skipped} events were dropped before ${this.#route} read them`);
       this.#unread = reply.messages;
       if (this.#unread.length > 0) return true;
       // An event that waits out its backoff, or is another reader's, may still come.
-      if (untilEnd && (await this.#lag()) === 0) break;
+      if (untilEnd && (await this.#persist(() => this.#lag())) === 0) return false;
     }
-    return false;
   }
 
   async #lag(): Promise<number> {
@@ -158,10 +159,11 @@ export class Reader<Data> {
   }
 
   async #endLoop(failure: Failure | undefined): Promise<void> {
-    this.#retryFor = Math.min(LAST_RETRIES, this.#server.retryFor);
+    this.#retryFor = Math.min(LAST_RETRY_FOR, this.#server.retryFor);
     await this.#endBatch(failure).catch((error: unknown) => {
-      if (!isPassing(error)) throw error;
+      // If the loop's body has thrown, the caller sees only that error. So this one is logged in any case.
       this.#warn(error);
+      if (!isPassing(error)) throw error;
     });
   }
 
@@ -190,9 +192,9 @@ export class Reader<Data> {
 
   /**
    * Makes a call, again and again through an outage: of any length, or with `untilEnd` for the client's `retryFor`.
-   * Returns false if the signal aborts first.
+   * Returns nothing if the signal aborts first.
    */
-  async #persist(call: () => Promise<boolean>): Promise<boolean> {
+  async #persist<Reply>(call: () => Promise<Reply>): Promise<Reply | undefined> {
     const retryFor = this.#options.untilEnd ? this.#server.retryFor : Infinity;
     for (let giveUpAt; !this.#options.signal?.aborted;) {
       try {
@@ -205,6 +207,6 @@ export class Reader<Data> {
         await sleep(RETRY_PAUSE);
       }
     }
-    return false;
+    return undefined;
   }
 }

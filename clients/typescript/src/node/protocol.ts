@@ -53,7 +53,7 @@ export type ToThread =
   /** The task is acking the job in its own transaction. */
   | [kind: "finishing", number: number]
   /** The answer to a knock, with how long tasks have lately held the thread as they started. */
-  | [kind: "awake", startTime: number]
+  | [kind: "awake", startDuration: number]
   /** The runner starts no more jobs. */
   | [kind: "drain"];
 

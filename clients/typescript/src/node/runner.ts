@@ -65,8 +65,11 @@ export class Runner {
   #isAboutToAdvance = false;
   /** When the last job started, until the thread is free again. */
   #startedAt: number | undefined;
-  /** How long a start has lately held the thread. A slow start raises it at once. Each quick one, and each knock, halves it. */
-  #startTime = 0;
+  /**
+   * How long a start has lately held the thread. A slow start raises it at once. Each quick one, and each knock,
+   * halves it.
+   */
+  #startDuration = 0;
   #end = () => {};
   /** The async context in which the worker was started. No task's own context may reach another task. */
   readonly #context = new AsyncResource("millpond");
@@ -135,8 +138,8 @@ export class Runner {
       }
       case "knock":
         return void setImmediate(() => {
-          this.post(["awake", this.#startTime]);
-          this.#startTime /= 2;
+          this.post(["awake", this.#startDuration]);
+          this.#startDuration /= 2;
         });
       case "log":
         return this.app.server.logger[message[1]](message[2]);
@@ -164,7 +167,8 @@ export class Runner {
 
   #startOne(): void {
     const now = clock();
-    if (this.#startedAt !== undefined) this.#startTime = Math.max(now - this.#startedAt, this.#startTime / 2);
+    if (this.#startedAt !== undefined)
+      this.#startDuration = Math.max(now - this.#startedAt, this.#startDuration / 2);
     this.#startedAt = undefined;
     this.#isAboutToAdvance = false;
     if (this.#isDrained && this.#running.size === 0) this.#end();

@@ -31,7 +31,7 @@ const ENOUGH_ATTEMPTS = 5;
 
 type Terms = ReturnType<typeof termsOf>;
 
-/** Returns what this thread needs of a delivery. With the body, the garbage collector would copy that too. */
+/** Returns what this thread needs of a delivery. The body is left out, so that it can be freed at once. */
 function termsOf({ id, created_at, attempt, max_attempts, timeout, exclusive, suspect }: Delivery) {
   return { id, created_at, attempt, max_attempts, timeout, exclusive, suspect };
 }
@@ -81,7 +81,7 @@ export class HeldJob {
     return `job ${JSON.stringify(this.#terms.id)} of queue ${JSON.stringify(this.queue)}`;
   }
 
-  /** Returns the most of its time that the job can spend waiting to start. On a slow event loop that has to be more. */
+  /** Returns how long the job can wait to start. One turn of a slow event loop may outlast a tenth of the timeout. */
   longestWait(isLoopSlow: boolean): number {
     return Math.max(SHORTEST_WAIT, Math.min(this.#timeout / (isLoopSlow ? 3 : 10), this.#lease / 6));
   }

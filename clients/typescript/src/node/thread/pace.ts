@@ -31,13 +31,13 @@ export class Pace {
   }
 
   /** Takes in how long the runner has taken to answer a knock, and how long a task holds it as it starts. */
-  noteAnswer(took: number, startTime: number, concurrency: number): void {
+  noteAnswer(took: number, startDuration: number, concurrency: number): void {
     this.patience = Math.max(USUAL_PATIENCE, 2 * took);
-    this.limit = Math.max(1, Math.min(4 * this.limit, Math.floor(TIME_TO_START / startTime)));
+    this.limit = Math.max(1, Math.min(4 * this.limit, Math.floor(TIME_TO_START / startDuration)));
     if (this.limit > concurrency && !this.isLoopSlow) this.limit = Infinity;
   }
 
-  /** Has the runner answer knocks again, which tell why a job could not start. */
+  /** Turns knocks back on, to learn why a job could not start. */
   noteGivenBack(): void {
     if (this.limit === Infinity) this.limit = 1;
   }
