@@ -6,6 +6,8 @@
 #[allow(dead_code)]
 #[path = "../../crates/server/src/stomp/frame.rs"]
 mod frame;
+#[path = "../../crates/server/src/stomp/scan.rs"]
+mod scan;
 #[path = "../../crates/server/src/stomp/version.rs"]
 mod version;
 

@@ -31,7 +31,6 @@ pub mod operations;
 mod policy;
 pub mod reply;
 mod request;
-pub mod scan;
 mod schedule;
 mod schema;
 mod seek;

@@ -70,7 +70,8 @@ impl Machine {
                 queue.paused = paused;
                 queue.settings = *settings;
                 queue.delivery_depends_on = placement.location;
-                let same_name = self.names.insert(name.into(), number).filter(|old| *old != number);
+                let name = queue.name.clone();
+                let same_name = self.names.insert(name, number).filter(|old| *old != number);
                 // Another queue can have this name only if a repair of the journal dropped the
                 // record of its deletion. So delete that queue now.
                 if let Some(deleted) = same_name {

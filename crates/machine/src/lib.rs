@@ -37,6 +37,7 @@ use millpond_core::{Policy, Queue, Result, Settings, Timestamp};
 use queues::memory::entry::{Entry, LastExtra};
 use queues::memory::errors::{LastCause, StoredError};
 use queues::memory::ids::ChosenIds;
+use queues::memory::names::Names;
 use queues::memory::queue::{DeletedQueue, QueueState};
 use queues::memory::slab::Slab;
 use queues::memory::stories::Stories;
@@ -60,7 +61,7 @@ pub use queues::reading::unread::{Records, Unread};
 pub use queues::reading::why::Inspected;
 pub use queues::receive::Leased;
 pub use queues::redrive::DeadLetter;
-pub use replay::Replay;
+pub use replay::{Replay, Sorted, Sorting};
 pub use topics::group::{GroupKey, Polled};
 pub use topics::group_state::EventLease;
 use topics::registry::Topics;
@@ -95,7 +96,7 @@ pub struct Machine {
     last_extra: LastExtra,
     chosen_ids: ChosenIds,
     queues: HashMap<QueueNumber, QueueState>,
-    names: BTreeMap<Arc<str>, QueueNumber>,
+    names: Names,
     /// Whether the queues' indexes are kept up to date. It is false during a [`Replay`].
     has_indexes: bool,
     /// The messages of deleted queues, which are freed a step at a time.
@@ -144,7 +145,7 @@ impl Machine {
             last_extra: LastExtra::default(),
             chosen_ids: ChosenIds::default(),
             queues: HashMap::new(),
-            names: BTreeMap::new(),
+            names: Names::default(),
             has_indexes: true,
             deleted_queues: Vec::new(),
             timers: BTreeSet::new(),
@@ -172,7 +173,12 @@ impl Machine {
     }
 
     fn find(&self, name: &str) -> Option<QueueNumber> {
-        self.names.get(name).copied()
+        self.names.get(name)
+    }
+
+    /// Returns the number of a queue that is known to exist.
+    fn number_of(&self, name: &str) -> QueueNumber {
+        self.find(name).expect("the queue exists")
     }
 
     fn existing(&self, name: &str) -> Result<QueueNumber> {

@@ -4,15 +4,27 @@
 //! the end, since most are soon gone again, and the rest are quicker to sort all at once.
 
 use hashbrown::{HashMap, HashSet};
-use millpond_core::{Policy, Timestamp};
+use millpond_core::{Policy, State, Timestamp};
 
 use crate::Machine;
-use crate::journal::numbers::QueueNumber;
+use crate::journal::numbers::{QueueNumber, Slot};
 use crate::journal::record::{Placement, Record};
 use crate::journal::topic_record::TopicRecord;
+use crate::queues::memory::entry::Entry;
 use crate::queues::memory::finished::Finished;
 use crate::queues::memory::index::Index;
 use crate::queues::memory::queue::IndexKind;
+use crate::queues::memory::slab::Slab;
+
+/// A share of the work of putting the replayed messages in order.
+pub type Sorting<'a> = &'a (dyn Fn() -> Sorted + Sync);
+
+/// The result of a [`Sorting`].
+pub struct Sorted {
+    indexes: Vec<((QueueNumber, IndexKind), Index)>,
+    /// The messages that also belong in a key's line, or among the expiring, finished or leaving.
+    to_link: Vec<Slot>,
+}
 
 pub struct Replay {
     machine: Machine,
@@ -49,18 +61,35 @@ impl Replay {
         }
     }
 
-    pub fn finish(mut self) -> Machine {
+    pub fn finish(self) -> Machine {
+        self.finish_with(|one, other| (one(), other()))
+    }
+
+    /// Finishes the replay, and leaves it to `run_both` to run the two halves of the sorting, which
+    /// it can do on two threads.
+    pub fn finish_with(
+        mut self,
+        run_both: impl FnOnce(Sorting, Sorting) -> (Sorted, Sorted),
+    ) -> Machine {
         if !self.deleted.is_empty() {
             self.remove_orphans();
         }
         let mut machine = self.machine;
         machine.clear_empty_slots();
-        machine.build_indexes();
+        let entries = &machine.entries;
+        let (ready, others) =
+            run_both(&|| sort(entries, |entry| entry.state == State::Ready), &|| {
+                sort(entries, |entry| entry.state != State::Ready)
+            });
+        machine.link_sorted([ready, others]);
         machine.finish_replay_of_bundles();
         machine.track_all_links();
         machine.topics.finish_replay(machine.next_token);
         for number in machine.queues.keys().copied().collect::<Vec<_>>() {
-            machine.names.entry(machine.queues[&number].name.clone()).or_insert(number);
+            let name = &machine.queues[&number].name;
+            if machine.find(name).is_none() {
+                machine.names.insert(name.clone(), number);
+            }
             machine.arm_timer(number, Timestamp::default());
         }
         machine
@@ -77,35 +106,54 @@ impl Replay {
     }
 }
 
-impl Machine {
-    fn build_indexes(&mut self) {
-        let mut sizes = HashMap::<_, usize>::new();
-        for (_, entry) in self.entries.iter() {
-            *sizes.entry((entry.queue, IndexKind::of(entry))).or_default() += 1;
+/// Builds the indexes of the messages that `is_chosen` picks. The expiring ones are left out, since
+/// they are of several states.
+fn sort(entries: &Slab<Entry>, is_chosen: impl Fn(&Entry) -> bool) -> Sorted {
+    let chosen = || entries.iter().filter(|(_, entry)| is_chosen(entry));
+    let index_of = |entry: &Entry| (entry.queue, IndexKind::of(entry));
+    let mut sizes = HashMap::<_, usize>::new();
+    chosen().for_each(|(_, entry)| *sizes.entry(index_of(entry)).or_default() += 1);
+    let mut members: HashMap<_, _> =
+        sizes.into_iter().map(|(index, size)| (index, Vec::with_capacity(size))).collect();
+    let mut to_link = Vec::new();
+    chosen().for_each(|(slot, entry)| {
+        let members = members.get_mut(&index_of(entry)).expect("it was counted");
+        members.push((entry.sort_key(), slot));
+        if entry.state.is_finished() || entry.key().is_some() || entry.expires_at().is_some() {
+            to_link.push(slot);
         }
-        let mut indexes: HashMap<_, _> =
-            sizes.into_iter().map(|(index, size)| (index, Vec::with_capacity(size))).collect();
+    });
+    let indexes = members.into_iter().map(|(name, members)| (name, Index::from_unsorted(members)));
+    Sorted { indexes: indexes.collect(), to_link }
+}
+
+impl Machine {
+    /// Gives the queues their indexes, and puts messages wherever else they belong.
+    fn link_sorted(&mut self, halves: [Sorted; 2]) {
+        let mut slots = Vec::new();
+        for Sorted { indexes, to_link } in halves {
+            for ((queue, kind), index) in indexes {
+                *self.queue_mut(queue).index_mut(kind) = index;
+            }
+            slots.extend(to_link);
+        }
+        slots.sort_by_key(|slot| slot.0);
         let mut finished = Vec::new();
-        for (slot, entry) in self.entries.iter() {
+        let mut expiring = HashMap::<_, Vec<_>>::new();
+        for slot in slots {
+            let entry = &self.entries[slot];
             if Finished::takes(entry) {
                 finished.push((entry.ticket(), slot));
             } else if entry.is_leaving() {
                 self.leaving.insert(entry.ticket(), slot);
             }
             self.queues.get_mut(&entry.queue).expect("no orphan is left").link_key(slot, entry);
-            indexes
-                .entry((entry.queue, IndexKind::of(entry)))
-                .or_default()
-                .push((entry.sort_key(), slot));
             if let Some(sort_key) = entry.expiry_sort_key() {
-                indexes
-                    .entry((entry.queue, IndexKind::Expiring))
-                    .or_default()
-                    .push((sort_key, slot));
+                expiring.entry(entry.queue).or_default().push((sort_key, slot));
             }
         }
-        for ((queue, kind), members) in indexes {
-            *self.queue_mut(queue).index_mut(kind) = Index::from_unsorted(members);
+        for (queue, members) in expiring {
+            self.queue_mut(queue).expiring = Index::from_unsorted(members);
         }
         self.has_indexes = true;
         // In the order of their tickets, finished jobs nearly always go to the end of their lists.

@@ -45,7 +45,7 @@ fn with_workers(workers: usize, syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtim
     runtime.spawn(async move {
         loop {
             let sync = syncs.next().await;
-            standby.watch(|| sync.run()).send();
+            standby.watch(|| sync.run());
         }
     });
     Ok(Arc::new(runtime))
@@ -60,13 +60,9 @@ fn with_one_thread(syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
     let standby =
         Standby::start(move |starts_and_ends| _ = for_standby.block_on(starts_and_ends.changed()))?;
     thread::Builder::new().name("millpond-serve".into()).spawn(move || {
-        let mut sync = for_thread.block_on(syncs.next());
         loop {
-            let answers = standby.watch(|| sync.run());
-            sync = for_thread.block_on(async {
-                answers.send();
-                syncs.next().await
-            });
+            let sync = for_thread.block_on(syncs.next());
+            standby.watch(|| sync.run());
         }
     })?;
     Ok(runtime)

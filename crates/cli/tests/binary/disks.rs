@@ -25,11 +25,16 @@ struct Stall {
 
 impl Stall {
     fn begin(server: &Server) -> Self {
+        Self::inject(server, "delay_enter=600s")
+    }
+
+    /// Makes each sync meet `fault`, which is in strace's words, in place of the block.
+    fn inject(server: &Server, fault: &str) -> Self {
         const SYNCS: &str = "msync,fsync,fdatasync";
         let pid = server.child.id();
         let mut strace = Command::new("strace")
             .args(["-f", "-o", "/dev/null", "-p", &pid.to_string()])
-            .args([format!("--trace={SYNCS}"), format!("--inject={SYNCS}:delay_enter=600s")])
+            .args([format!("--trace={SYNCS}"), format!("--inject={SYNCS}:{fault}")])
             .stderr(Stdio::piped())
             .spawn()
             .expect("strace is missing; run scripts/set-up");
@@ -139,6 +144,49 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
     assert_eq!((&job["state"], &job["attempt"]), (&json!("leased"), &json!(1)));
     assert!(job["extensions"].as_u64().unwrap() >= 4, "{job}");
     client.call(&format!("ACK\nid:{ack}"));
+}
+
+/// An ack makes room for the next job as soon as it has taken effect, but its receipt waits for the
+/// sync. The connection runs ahead of the disk by 16 batches at most.
+#[test]
+fn a_subscriber_works_on_through_a_stalled_sync_and_gets_its_receipts_afterwards() {
+    let (server, _dir) = start_small();
+    let mut client = Client::stomp(&server);
+    for number in 0..18 {
+        client.send("destination:/queue/jobs", &number.to_string());
+    }
+    client.call("SUBSCRIBE\nid:1\ndestination:/queue/jobs\nack:client-individual\nprefetch:1");
+    let mut message = client.message();
+    let stall = Stall::begin(&server);
+    for number in 0..=16 {
+        assert_eq!(message.text(), number.to_string());
+        client.write(format!("ACK\nid:{}\nreceipt:{number}\n\n\0", &message["ack"]));
+        if number < 16 {
+            message = client.message();
+        }
+    }
+    expect_health(&server);
+    assert!(client.0.buffer().is_empty() && is_unanswered(client.0.get_ref()));
+    drop(stall);
+    let frames: Vec<_> = (0..18).map(|_| client.next().unwrap()).collect();
+    let receipts = frames.iter().filter_map(|frame| frame.get("receipt-id"));
+    assert!(receipts.eq((0..=16).map(|number| number.to_string())));
+}
+
+/// Each of these frames is a batch of its own, and has taken effect before the sync fails.
+#[test]
+fn no_frame_is_confirmed_by_a_sync_that_failed() {
+    let (server, _dir) = start_small();
+    let mut client = Client::stomp(&server);
+    client.send("destination:/queue/jobs", "first");
+    client.call("SUBSCRIBE\nid:1\ndestination:/queue/jobs\nack:client-individual");
+    let ack = client.message()["ack"].to_owned();
+    let _failing = Stall::inject(&server, "error=EIO");
+    let send = "SEND\ndestination:/queue/other\nid:chosen\nreceipt:send\n\nx\0";
+    client.write(format!("ACK\nid:{ack}\nreceipt:ack\n\n\0{send}"));
+    let error = client.expect("ERROR");
+    assert_eq!((&error["code"], &error["receipt-id"]), ("storage", "ack"));
+    assert!(client.next().is_none());
 }
 
 /// A receive leases a fresh job at once, but may not return it before the send is synced.

@@ -99,7 +99,7 @@ impl Machine {
     /// Removes all versions, and returns the latest.
     pub fn delete_schema(&mut self, cx: &mut Context, name: &str) -> Result<Schema> {
         let latest = self.schema(name)?;
-        for queue in self.names.values().map(|number| &self.queues[number]) {
+        for queue in self.names.in_order().values().map(|number| &self.queues[number]) {
             let used = queue.settings.schema.as_deref().map(SchemaName::parse).transpose()?;
             if let Some(used) = used.filter(|used| used.name == name) {
                 return Err(used.in_use(&queue.name));

@@ -87,8 +87,8 @@ impl Machine {
         if more == 0 {
             return Ok(());
         }
-        let count =
-            self.names.len() - usize::from(self.find(crate::queues::answers::QUEUE).is_some());
+        let count = self.names.in_order().len()
+            - usize::from(self.find(crate::queues::answers::QUEUE).is_some());
         Caps::check("queues", count + more, self.policy.caps.queues)
     }
 

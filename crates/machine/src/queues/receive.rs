@@ -46,7 +46,7 @@ impl Machine {
         let Some(number) = self.find(name) else {
             if create {
                 self.update_queue(cx, name, |_, _| Ok(()))?;
-                self.queue_mut(self.names[name]).asked_at = Some(cx.now);
+                self.queue_mut(self.number_of(name)).asked_at = Some(cx.now);
             }
             return Ok(Leased::default());
         };

@@ -151,7 +151,7 @@ impl Machine {
     /// Does a step of the rewinding, if the clock has stepped back.
     pub(crate) fn rewind_waits(&mut self, cx: &mut Context) -> Result<()> {
         if self.waits.are_ahead(cx.now) {
-            let indexes = self.names.iter().flat_map(|(name, number)| {
+            let indexes = self.names.in_order().iter().flat_map(|(name, number)| {
                 let has_any = |state: &State| self.queues[number].index(*state).len() > 0;
                 let states = [State::Scheduled, State::Leased].into_iter().filter(has_any);
                 states.map(|state| (name.clone(), state, Sweep::default()))

@@ -31,6 +31,14 @@ struct Sending {
     since: Timestamp,
 }
 
+/// A queue that a commit sends to or settles on.
+struct Touched<'a> {
+    name: &'a str,
+    /// The queue's number, if it existed before the commit.
+    number: Option<QueueNumber>,
+    is_target: bool,
+}
+
 impl Machine {
     /// Makes a commit's settlements and then its sends, all or none. In that order, an ack can free
     /// an id or room under `max_messages` for a send. If the commit has an idempotency key, call
@@ -55,19 +63,15 @@ impl Machine {
             let checked = self.policy.check_size(message).and_then(|()| can_run(message, cx.now));
             checked.map_err(|error| error.at(index, count))?;
         }
-        let targets = distinct(commit.parts().sends.iter().map(|(name, _)| &**name));
-        for name in &targets {
-            self.policy.allow(name)?;
+        let touched = self.queues_of(commit);
+        let targets = || touched.iter().filter(|queue| queue.is_target);
+        for queue in targets() {
+            self.policy.allow(queue.name)?;
         }
-        self.check_room_for_queues(
-            targets.iter().filter(|name| self.find(name).is_none()).count(),
-        )?;
-        let sources = commit.parts().settlements.iter().map(|(name, ..)| &**name);
-        let touched = distinct(sources.chain(targets.iter().copied()));
-        for name in &touched {
-            if let Some(number) = self.find(name) {
-                self.catch_up(cx, number)?;
-            }
+        let new_queues = || targets().filter(|queue| queue.number.is_none());
+        self.check_room_for_queues(new_queues().count())?;
+        for number in touched.iter().filter_map(|queue| queue.number) {
+            self.catch_up(cx, number)?;
         }
 
         let settling = commit.parts().settlements.iter().map(|(_, receipt, how)| {
@@ -83,15 +87,18 @@ impl Machine {
         let claimed = self.claim_leases(cx, commit)?;
         let has_bundles = commit.bundles().next().is_some();
         let mut bundles = None;
-        if has_bundles
-            || targets.iter().any(|it| self.settings_for(it).max_messages.finite().is_some())
-        {
+        let is_capped = |queue: &Touched| {
+            let settings = queue.number.map(|number| &self.queues[&number].settings);
+            let settings = settings.unwrap_or_else(|| self.policy.defaults_for(queue.name));
+            settings.max_messages.finite().is_some()
+        };
+        if has_bundles || targets().any(is_capped) {
             let foresight = self.foresee(commit, &claimed, cx.now);
             self.check_capacity(commit, &claimed, &foresight)?;
             bundles = has_bundles.then(|| self.plan_bundles(commit, &foresight)).transpose()?;
         }
         let storing = self.storing_bound(commit, cx.now)
-            + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
+            + new_queues().map(|queue| self.creation_bound(queue.name)).sum::<usize>();
         if storing > 0 {
             let heads = bundles.as_ref().map_or(0, |plan| plan.bytes);
             cx.journal.reserve(settling + storing + heads + more_bytes, Purpose::Grow)?;
@@ -113,10 +120,22 @@ impl Machine {
         }
         self.write_members(cx, members);
         append(self, cx, &sent);
-        for name in touched {
-            self.after_change(cx, self.names[name]);
+        for Touched { name, number, .. } in touched {
+            self.after_change(cx, number.unwrap_or_else(|| self.number_of(name)));
         }
         Ok(sent)
+    }
+
+    /// Returns each queue that a commit names once, in the order of their names.
+    fn queues_of<'a>(&self, commit: &'a Commit) -> Vec<Touched<'a>> {
+        let touched = |name: &'a String, is_target| Touched { name, number: None, is_target };
+        let targets = commit.parts().sends.iter().map(|(name, _)| touched(name, true));
+        let sources = commit.parts().settlements.iter().map(|(name, ..)| touched(name, false));
+        let mut queues: Vec<_> = targets.chain(sources).collect();
+        queues.sort_unstable_by_key(|queue| (queue.name, !queue.is_target));
+        queues.dedup_by_key(|queue| queue.name);
+        queues.iter_mut().for_each(|queue| queue.number = self.find(queue.name));
+        queues
     }
 
     /// Returns the bytes to reserve for a commit's messages. A duplicate needs none, so a repeated
@@ -126,8 +145,8 @@ impl Machine {
         let frees_ids = !commit.parts().settlements.is_empty()
             || commit.messages().any(|message| message.options().replace);
         let runs = commit.parts().sends.iter().flat_map(|(name, messages)| {
-            let queue = self.find(name).filter(|_| !frees_ids);
             let is_known = move |id: &str| {
+                let queue = self.find(name).filter(|_| !frees_ids);
                 let slot = queue.and_then(|queue| self.lookup(queue, id));
                 slot.is_some_and(|slot| self.holds_its_id(slot, commit, now))
             };
@@ -154,6 +173,9 @@ impl Machine {
         cx: &mut Context,
         commit: &'a Commit,
     ) -> Result<Vec<Claimed<'a>>> {
+        if commit.parts().settlements.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut seen = HashSet::new();
         let all = commit.settlements_in_order().into_iter().map(|(name, text, how)| {
             let receipt = Receipt::parse(text)?;
@@ -331,11 +353,4 @@ impl Machine {
         }
         .shared()
     }
-}
-
-fn distinct<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    let mut names: Vec<_> = names.collect();
-    names.sort_unstable();
-    names.dedup();
-    names
 }

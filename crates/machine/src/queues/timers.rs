@@ -2,9 +2,12 @@
 //! retention. A call on a queue *catches up* first, so it sees the same as if the engine's timer
 //! had fired on time. But it does only one step, however much fell due together.
 
-use millpond_core::internal::*;
-use millpond_core::{Result, State, Timestamp};
+use std::time::Duration;
 
+use millpond_core::internal::*;
+use millpond_core::{Limit, Result, State, Timestamp};
+
+use super::memory::index::Index;
 use crate::journal::numbers::{QueueNumber, Slot};
 use crate::journal::record::Status;
 use crate::journal::{ATTEMPT_END_BYTES, Purpose};
@@ -132,31 +135,50 @@ impl Machine {
     ) -> Option<(Timestamp, Deadline, Slot)> {
         let queue = &self.queues[&number];
         let settings = &queue.settings;
-        let at_once = std::time::Duration::ZERO.into();
+        let at_once = Duration::ZERO.into();
         let with_result = settings.keep_finished.max(settings.keep_results);
-        let by_time = [
-            (queue.index(State::Leased), at_once, Deadline::Lapses),
-            (queue.index(State::Scheduled), at_once, Deadline::FallsDue),
-            (queue.index(State::Dead), settings.keep_dead, Deadline::Retires),
-            (&queue.finished.plain, settings.keep_finished, Deadline::Retires),
-            (&queue.finished.with_result, with_result, Deadline::Retires),
-            (&queue.remembered, settings.dedupe_window.into(), Deadline::Retires),
-        ];
-        let by_time = by_time.into_iter().filter_map(|(index, after, event)| {
-            // `keep_dead` must not remove a job before it has moved to its dead-letter queue.
-            let slot = index.first().filter(|slot| !self.entries[*slot].is_leaving())?;
-            let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
-            if let (Deadline::Retires, true) = (event, time > now)
-                && let Some(stranded) = self.first_stranded(index, after.finite()?, now)
-            {
-                return Some((now, Deadline::IsStranded, stranded));
-            }
-            Some((time, event, slot))
-        });
-        let expiry = queue.expiring.first();
-        let expiry = expiry
+        let mut first = queue
+            .expiring
+            .first()
             .and_then(|slot| Some((self.entries[slot].expires_at()?, Deadline::Expires, slot)));
-        let aging = self.next_to_age(queue, now).map(|(time, slot)| (time, Deadline::Ages, slot));
-        expiry.into_iter().chain(by_time).chain(aging).min_by_key(|(time, ..)| *time)
+        let mut consider = |next: Option<(Timestamp, Deadline, Slot)>| {
+            if next.is_some_and(|next| first.is_none_or(|first| next.0 < first.0)) {
+                first = next;
+            }
+        };
+        // Every call comes here, and mostly finds these indexes empty.
+        let mut consider_index = |index: &Index, after, event| {
+            if index.len() > 0 {
+                consider(self.first_deadline_in(index, after, event, now));
+            }
+        };
+        consider_index(queue.index(State::Leased), at_once, Deadline::Lapses);
+        consider_index(queue.index(State::Scheduled), at_once, Deadline::FallsDue);
+        consider_index(queue.index(State::Dead), settings.keep_dead, Deadline::Retires);
+        consider_index(&queue.finished.plain, settings.keep_finished, Deadline::Retires);
+        consider_index(&queue.finished.with_result, with_result, Deadline::Retires);
+        consider_index(&queue.remembered, settings.dedupe_window.into(), Deadline::Retires);
+        consider(self.next_to_age(queue, now).map(|(time, slot)| (time, Deadline::Ages, slot)));
+        first
+    }
+
+    /// Returns the first deadline among the messages of an index, for each of which `event` comes
+    /// so long `after` its time.
+    fn first_deadline_in(
+        &self,
+        index: &Index,
+        after: Limit<Duration>,
+        event: Deadline,
+        now: Timestamp,
+    ) -> Option<(Timestamp, Deadline, Slot)> {
+        // `keep_dead` must not remove a job before it has moved to its dead-letter queue.
+        let slot = index.first().filter(|slot| !self.entries[*slot].is_leaving())?;
+        let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
+        if let (Deadline::Retires, true) = (event, time > now)
+            && let Some(stranded) = self.first_stranded(index, after.finite()?, now)
+        {
+            return Some((now, Deadline::IsStranded, stranded));
+        }
+        Some((time, event, slot))
     }
 }

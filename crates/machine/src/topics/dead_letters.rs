@@ -67,7 +67,7 @@ impl Machine {
         let record = group_record(key, group.to_stored());
         self.emit(cx, record);
         if !jobs.is_empty() {
-            self.after_change(cx, self.names[&*queue]);
+            self.after_change(cx, self.number_of(&queue));
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Settles jobs and receives from several queues in one call. It is made of the engine's calls on
 //! single queues, so it is the same code on each engine that stores them.
 
+use std::borrow::Cow;
 use std::future::pending;
 use std::pin::pin;
 use std::time::Duration;
@@ -99,7 +100,8 @@ impl Broker {
             let receipts = run.iter().map(|(_, (_, receipt, _))| receipt.clone()).collect();
             let claims = if is_late { Claims::Late(receipts) } else { Claims::Receipts(receipts) };
             let (_, (queue, _, how)) = run[0];
-            self.engine.settle(queue, claims, how.clone())
+            let settling = self.engine.settle(queue, Cow::Owned(claims), how.clone());
+            async { settling.await?.confirmed().await }
         });
         let answers = try_join_all(calls.collect::<Vec<_>>()).await?.into_iter().flatten();
         let mut settled: Vec<_> = order.iter().map(|(index, _)| *index).zip(answers).collect();

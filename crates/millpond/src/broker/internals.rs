@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::Broker;
-use crate::engine::closed;
+use crate::engine::{Unconfirmed, closed};
 use crate::inbox::Inbox;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, Events, Exchange, Exchanged, NewMessage, Outcome,
@@ -28,9 +28,9 @@ pub impl Broker {
         O::performer(&*self.engine)?.perform(operation).await
     }
 
-    /// Commits as [`Broker::commit`] does, but only borrows the messages, since a protocol's front
-    /// end needs them again if the commit is refused.
-    async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
+    /// Commits as [`Broker::commit`] does, but leaves the wait for the disk to the caller. It only
+    /// borrows the messages, since a protocol's front end needs them again if they are refused.
+    async fn commit_unconfirmed(&self, commit: &Commit) -> Result<Unconfirmed<Vec<Sent>>> {
         check::commit(commit)?;
         self.engine.commit(Cow::Borrowed(commit)).await
     }
@@ -70,6 +70,16 @@ pub impl Broker {
         claims: Claims,
         how: Settlement,
     ) -> Result<Vec<Settled>> {
+        self.settle_unconfirmed(queue, Cow::Owned(claims), how).await?.confirmed().await
+    }
+
+    /// Settles as [`Self::settle_fully`] does, but leaves the wait for the disk to the caller.
+    async fn settle_unconfirmed(
+        &self,
+        queue: &str,
+        claims: Cow<'_, Claims>,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
         check::queue(queue)?;
         check::settlement(&claims, &how)?;
         self.engine.settle(queue, claims, how).await

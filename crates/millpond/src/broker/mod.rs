@@ -86,7 +86,7 @@ impl Broker {
     /// ```
     pub async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
         check::commit(&commit)?;
-        self.engine.commit(Cow::Owned(commit)).await
+        self.engine.commit(Cow::Owned(commit)).await?.confirmed().await
     }
 
     /// Leases the next messages, highest priority first, and starts an attempt on each.

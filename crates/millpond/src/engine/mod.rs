@@ -1,6 +1,7 @@
 //! The seam between [`Broker`](crate::Broker) and the places where queues are kept.
 
 mod blocking;
+mod confirmation;
 #[cfg(feature = "embedded")]
 pub mod embedded;
 #[cfg(any(feature = "embedded", feature = "postgres"))]
@@ -31,6 +32,7 @@ use crate::{
     Poll, Receive, Result, Seek, Sent, Settled,
 };
 pub use blocking::{blocking, checking};
+pub use confirmation::{Confirmation, Unconfirmed};
 
 /// The channel that takes the text of an export.
 pub type Chunks = tokio::sync::mpsc::Sender<Vec<u8>>;
@@ -51,13 +53,18 @@ pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<
 /// and all other calls are [`Operations`]. Every argument has passed its checks.
 #[async_trait]
 pub trait Engine: EventEngine + Operations {
-    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>>;
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Unconfirmed<Vec<Sent>>>;
     /// Leases messages, and stops waiting for them when `stop` completes. The embedded and
     /// PostgreSQL engines still return what they have leased by then. The remote one drops its
     /// request.
     async fn receive(&self, queue: &str, request: Receive, stop: Stop<'_>)
     -> Result<Vec<Delivery>>;
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>>;
+    async fn settle(
+        &self,
+        queue: &str,
+        claims: Cow<'_, Claims>,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>>;
 
     /// Returns what a receive from several queues needs of this engine.
     fn receiver(&self) -> Receiver<'_>;

@@ -35,7 +35,7 @@ fn with_quick_syncs() -> Options {
     let options = Options::new().quick_syncs(syncs.clone());
     tokio::spawn(async move {
         loop {
-            syncs.next().await.run().send();
+            syncs.next().await.run();
         }
     });
     options

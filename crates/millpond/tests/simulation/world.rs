@@ -283,7 +283,7 @@ impl World {
         // A fifth thread stands for the server's runtime.
         let mut runtime = Box::pin(async move {
             loop {
-                syncs.next().await.run().send();
+                syncs.next().await.run();
             }
         });
         self.add_thread(Box::new(move || {

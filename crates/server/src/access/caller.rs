@@ -207,8 +207,8 @@ impl Caller {
         broker.commit(commit).await
     }
 
-    pub async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
-        self.allow_commit(commit).await?.commit_borrowed(commit).await
+    pub async fn commit_unconfirmed(&self, commit: &Commit) -> Result<Unconfirmed<Vec<Sent>>> {
+        self.allow_commit(commit).await?.commit_unconfirmed(commit).await
     }
 
     /// Moves a dead message to the queue `target`, as `message`.

@@ -23,6 +23,13 @@ const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 /// on. Each message of a batch gets a copy.
 const MOST_TRACE_BYTES: usize = 512;
 
+/// Returns the values of a header. Every request is searched for several that it seldom has, and
+/// going through its few headers is quicker than hashing each of those names.
+#[inline]
+pub fn all(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &HeaderValue> {
+    headers.iter().filter(move |(other, _)| **other == name).map(|(_, value)| value)
+}
+
 /// Returns the request's credentials, if it has any. A malformed `Authorization` header becomes an
 /// empty access token, which matches no user.
 pub fn credentials(headers: &HeaderMap) -> Option<Credentials> {
@@ -66,7 +73,7 @@ pub fn forwarded_for(headers: &HeaderMap) -> Option<IpAddr> {
 /// to these headers.
 pub fn forwarded_clients(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let entries = |name| {
-        let values = headers.get_all(name).into_iter();
+        let values = all(headers, name);
         values
             .flat_map(|value| value.to_str().unwrap_or("unknown").split([',', ';']))
             .map(str::trim)
@@ -96,7 +103,7 @@ pub fn are_same(one: Option<&HeaderValue>, other: Option<&HeaderValue>) -> bool 
 /// standard says to ignore a malformed one.
 pub fn trace(headers: &HeaderMap) -> Option<Arc<BTreeMap<String, String>>> {
     let text = |name: HeaderName| {
-        headers.get(name)?.to_str().ok().filter(|text| text.len() <= MOST_TRACE_BYTES)
+        all(headers, name).next()?.to_str().ok().filter(|text| text.len() <= MOST_TRACE_BYTES)
     };
     let parent = text(TRACEPARENT)?;
     let is_hex = |part: &&str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));

@@ -173,7 +173,8 @@ async fn log_in(
     headers: &axum::http::HeaderMap,
     fallback: Fallback,
 ) -> Result<Caller> {
-    let given = headers.get(AUTHORIZATION).or_else(|| headers.get(headers::API_KEY));
+    let given =
+        headers.get(AUTHORIZATION).or_else(|| headers::all(headers, headers::API_KEY).next());
     let forwarded_for = given.and_then(|_| headers::forwarded_for(headers));
     let failures = state.peer.server.logins.failures();
     if let Some(last) = &*state.login.lock()

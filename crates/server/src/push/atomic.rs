@@ -6,7 +6,8 @@ use millpond::{Broker, Error, ErrorCode, NewMessage, Outcome, Result};
 use millpond_core::{Settlement, check};
 
 use super::Destination;
-use super::calls::{Settlements, Store, sort};
+use super::calls::Settlements;
+use super::sends::{Store, sort};
 use super::source::Source;
 use crate::access::{Caller, Right};
 
@@ -24,7 +25,8 @@ impl Atomic {
         sends: Vec<(Destination, NewMessage)>,
         leases: Vec<(Arc<Source>, String, Settlement)>,
     ) -> Result<Self> {
-        let sorted = sort(sends.into_iter().map(|send| ((), send.into())).collect());
+        let count = sends.len();
+        let sorted = sort(sends.into_iter().map(|send| ((), send.into())), count);
         let mut commit = None;
         let mut stores = Vec::new();
         let mut replies = Vec::new();
@@ -69,7 +71,7 @@ impl Atomic {
             caller.require(Right::Send)?;
         }
         if let Some(store) = self.store {
-            store.run(&caller).await?;
+            store.run(&caller).await?.confirmed().await?;
         }
         for (_, outcome) in self.settlements.run(broker).await {
             if outcome? != Outcome::Ok {

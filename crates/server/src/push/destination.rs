@@ -4,10 +4,12 @@ use millpond::{Error, Result};
 use millpond_core::check::{self, quote};
 use millpond_core::reply::{ReplyAddress, ttmp_path};
 use percent_encoding::percent_decode_str;
+use smol_str::SmolStr;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Destination {
-    Queue(String),
+    /// A queue. Every send has its name, which is mostly short enough to need no allocation.
+    Queue(SmolStr),
     Topic(String),
     Reply(ReplyAddress),
 }

@@ -16,7 +16,7 @@ use super::mailbox::{Admission, BACKED_UP_BYTES, Mailbox, OVERFULL_BYTES};
 use super::source::{ReadState, Source};
 use super::{Hub, OutgoingMessage, Subscribe};
 
-const MOST_FETCHED: usize = 256;
+const MOST_FETCHED: usize = 1024;
 /// The most messages that one subscriber is dealt before the next has its turn.
 const LONGEST_TURN: usize = 64;
 /// The size that a fetch aims for, estimated from the largest message of the previous fetch.

@@ -184,7 +184,7 @@ pub fn each(message: &OutgoingMessage, mut write: impl FnMut(&str, &str)) {
 /// the beginning of the topic, and a subscriber with no group at its end.
 pub fn target(to: Destination, group: Option<String>, from: Option<Start>) -> Result<Target> {
     match (to, group) {
-        (Destination::Queue(queue), None) if from.is_none() => Ok(Target::Queue(queue)),
+        (Destination::Queue(queue), None) if from.is_none() => Ok(Target::Queue(queue.into())),
         (Destination::Queue(_), _) => Err(Error::invalid(
             "a queue has no groups or offsets; leave that header out, or subscribe to /topic/NAME",
         )),

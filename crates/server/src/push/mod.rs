@@ -22,6 +22,7 @@ pub mod headers;
 mod mailbox;
 mod pipeline;
 mod ring;
+mod sends;
 mod session;
 mod source;
 mod transit;

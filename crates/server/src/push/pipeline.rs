@@ -1,25 +1,40 @@
 //! A connection's commands, from when they are read until they are answered.
 //!
-//! One batch runs at a time while the next gathers, so commands share syncs and still take effect
-//! in order. A batch is all sends, all settlements (acks and nacks), or one other command. Sends
-//! may overtake settlements, so that a worker that alternates between them is batched too. A
-//! settlement never overtakes a send, so a job is not acked unless what was sent before is stored.
+//! One batch runs at a time while the next gathers, so commands take effect in order. A batch is
+//! all sends, all settlements (acks and nacks), or one other command. Sends may overtake
+//! settlements, so that a worker that alternates between them is batched too. A settlement never
+//! overtakes a send, so a job is not acked unless what was sent before is stored.
+//!
+//! A batch of sends or settlements ends when it has taken effect, and only its answers wait for the
+//! disk. So an ack makes room for the next delivery without waiting for the sync of the ack before.
 
 use std::collections::VecDeque;
+use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
+use millpond::Result;
 use millpond::internals::*;
-use millpond::{NewMessage, Result};
 
-use super::calls::Sends;
-use super::{Command, Destination, Done, Settle};
+use super::sends::{Sends, Store, sort};
+use super::{Command, Done, Settle};
 
 /// With this many commands or `MOST_BYTES` waiting, the connection stops reading, and TCP slows the
 /// client.
 const MOST_COMMANDS: usize = 4096;
 const MOST_BYTES: usize = 4 << 20;
+/// With this many batches waiting for the disk, no other begins.
+const MOST_UNCONFIRMED: usize = 16;
 
+/// The commands, which are numbered from 0 in the order of their arrival.
 pub struct Pipeline {
     entries: VecDeque<Entry>,
+    /// The number of the first of `entries`.
+    first: u64,
+    /// The number of the command at which the latest batch began. All before it have taken effect.
+    latest: u64,
+    /// The confirmations that batches wait for, each after the number of its batch's first command.
+    /// Neither that command nor a later one is answered until it has come.
+    unconfirmed: VecDeque<(u64, Confirmation)>,
     bytes: usize,
     /// The most sends in the next batch. A refusal halves it, to find the send that is at fault,
     /// and a success doubles it.
@@ -41,17 +56,18 @@ enum Step {
 
 /// The commands that are to run next.
 pub enum Batch {
-    /// A batch of sends, which the caller gets from [`Pipeline::take_sends`].
-    Sends,
-    /// Acks and nacks, each with its position in the pipeline, which is fixed until the batch ends.
-    Settles(Vec<(usize, Settle)>),
-    /// Any other command. It runs alone, and is at position 0 of the pipeline.
+    /// The broker calls for a batch of sends, each with the numbers of its commands.
+    Sends(Vec<(Store, Vec<u64>)>),
+    /// Acks and nacks, each after its number.
+    Settles(Vec<(u64, Settle)>),
+    /// Any other command. It runs alone, once all before it are answered.
     Other(Command),
 }
 
 impl Default for Pipeline {
     fn default() -> Self {
-        Self { entries: VecDeque::new(), bytes: 0, most_sends: MOST_COMMANDS }
+        let (entries, unconfirmed) = Default::default();
+        Self { entries, first: 0, latest: 0, unconfirmed, bytes: 0, most_sends: MOST_COMMANDS }
     }
 }
 
@@ -87,63 +103,111 @@ impl Pipeline {
     /// Calls `write` with each answer that is due, oldest first, and removes its command. Returns
     /// false as soon as `write` does. The answers are lent, since moving one out of the pipeline
     /// costs more than writing it.
-    pub fn write_answers(&mut self, mut write: impl FnMut(&Result<Done>) -> bool) -> bool {
-        while let Some(entry @ Entry { step: Step::Answered(result), .. }) = self.entries.front() {
+    pub fn write_answers(
+        &mut self,
+        cx: &mut Context,
+        mut write: impl FnMut(&Result<Done>) -> bool,
+    ) -> bool {
+        let unconfirmed_from = self.poll_confirmations(cx);
+        while self.first < unconfirmed_from
+            && let Some(entry @ Entry { step: Step::Answered(result), .. }) = self.entries.front()
+        {
             if entry.expects_answer && !write(result) {
                 return false;
             }
             self.bytes -= entry.bytes;
             self.entries.pop_front();
+            self.first += 1;
         }
         true
     }
 
-    /// Returns the next batch to run. Call this only when no batch is running, and
-    /// [`Self::write_answers`] has returned true.
-    pub fn next_batch(&mut self) -> Option<Batch> {
-        Some(match &self.entries.front()?.step {
-            Step::Waiting(Command::Send(..)) => Batch::Sends,
-            Step::Waiting(Command::Settle(_)) => Batch::Settles(self.take_settles()),
-            _ => Batch::Other(self.entries[0].begin()?),
-        })
-    }
-
-    /// Marks the next batch of sends as running, and returns each with its position.
-    pub fn take_sends(&mut self) -> impl Iterator<Item = (usize, Box<(Destination, NewMessage)>)> {
-        let most = self.most_sends;
-        let mut has_passed = false;
-        let entries =
-            self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
-                // A send with an id must not overtake a settlement. That may finish a message with
-                // the same id, of which the send would otherwise count as a duplicate.
-                Step::Waiting(Command::Send(send)) => !(has_passed && send.1.has_id()),
-                Step::Waiting(Command::Settle(_)) => {
-                    has_passed = true;
-                    true
+    /// Takes in the confirmations that have come, and returns the number of the first command whose
+    /// answer still has to wait for one.
+    fn poll_confirmations(&mut self, cx: &mut Context) -> u64 {
+        while let Some((from, confirmation)) = self.unconfirmed.front_mut() {
+            let Poll::Ready(outcome) = confirmation.poll_unpin(cx) else { return *from };
+            if let Err(error) = outcome {
+                // The journal has failed or is closed, which leaves the later batches in doubt too.
+                for entry in self.entries.range_mut((*from - self.first) as usize..) {
+                    if let Step::Answered(result @ Ok(_)) = &mut entry.step {
+                        *result = Err(error.clone());
+                    }
                 }
-                step => matches!(step, Step::Answered(Ok(_))),
-            });
-        let sends =
-            entries.filter(|(_, entry)| matches!(entry.step, Step::Waiting(Command::Send(..))));
-        sends.take(most).filter_map(|(place, entry)| match entry.begin()? {
-            Command::Send(send) => Some((place, send)),
-            _ => None,
+            }
+            self.unconfirmed.pop_front();
+        }
+        u64::MAX
+    }
+
+    /// Returns the next batch to run. Call this only when no batch is running. None begins behind
+    /// an error that is not written yet, since writing it may end the connection.
+    pub fn next_batch(&mut self) -> Option<Batch> {
+        if self.unconfirmed.len() >= MOST_UNCONFIRMED {
+            return None;
+        }
+        let passed = self.latest.saturating_sub(self.first) as usize;
+        let has_succeeded = |entry: &&Entry| matches!(entry.step, Step::Answered(Ok(_)));
+        let start = passed + self.entries.range(passed..).take_while(has_succeeded).count();
+        self.latest = self.first + start as u64;
+        Some(match &self.entries.get(start)?.step {
+            Step::Waiting(Command::Send(..)) => Batch::Sends(self.take_sends(start)),
+            Step::Waiting(Command::Settle(_)) => Batch::Settles(self.take_settles(start)),
+            _ if start == 0 => Batch::Other(self.entries[0].begin()?),
+            _ => return None,
         })
     }
 
-    fn take_settles(&mut self) -> Vec<(usize, Settle)> {
-        let entries = self.entries.iter_mut().enumerate().take_while(|(_, entry)| {
-            matches!(entry.step, Step::Waiting(Command::Settle(_)) | Step::Answered(Ok(_)))
+    /// Marks the sends of the batch that begins at the entry `start` as running.
+    fn take_sends(&mut self, start: usize) -> Vec<(Store, Vec<u64>)> {
+        let is_send = |entry: &Entry| matches!(entry.step, Step::Waiting(Command::Send(..)));
+        let mut has_passed = false;
+        let reached = self.entries.range(start..).take_while(|entry| match &entry.step {
+            // A send with an id must not overtake a settlement. That may finish a message with
+            // the same id, of which the send would otherwise count as a duplicate.
+            Step::Waiting(Command::Send(send)) => !(has_passed && send.1.has_id()),
+            Step::Waiting(Command::Settle(_)) => {
+                has_passed = true;
+                true
+            }
+            step => matches!(step, Step::Answered(Ok(_))),
         });
-        let settles = entries.filter_map(|(place, entry)| match entry.begin()? {
-            Command::Settle(settle) => Some((place, settle)),
+        let count = reached.filter(|entry| is_send(entry)).take(self.most_sends).count();
+        let sends = (self.latest..).zip(self.entries.range_mut(start..)).filter(|it| is_send(it.1));
+        let sends = sends.take(count).filter_map(|(number, entry)| match entry.begin()? {
+            Command::Send(send) => Some((number, send)),
             _ => None,
         });
-        settles.collect()
+        sort(sends, count)
     }
 
-    pub fn answer(&mut self, place: usize, result: Result<Done>) {
-        self.entries[place].step = Step::Answered(result);
+    fn take_settles(&mut self, start: usize) -> Vec<(u64, Settle)> {
+        let mut settles = Vec::new();
+        for (number, entry) in (self.latest..).zip(self.entries.range_mut(start..)) {
+            if !matches!(entry.step, Step::Waiting(Command::Settle(_)) | Step::Answered(Ok(_))) {
+                break;
+            } else if let Some(Command::Settle(settle)) = entry.begin() {
+                settles.push((number, settle));
+            }
+        }
+        settles
+    }
+
+    /// Records the result of the command that runs alone.
+    pub fn answer_first(&mut self, result: Result<Done>) {
+        self.answer(self.first, result);
+    }
+
+    #[inline]
+    pub fn answer(&mut self, number: u64, result: Result<Done>) {
+        self.entries[(number - self.first) as usize].step = Step::Answered(result);
+    }
+
+    /// Holds back the answers of the batch that has just ended, until its confirmation comes.
+    pub fn wait_for(&mut self, confirmation: Confirmation) {
+        if confirmation.is_pending() {
+            self.unconfirmed.push_back((self.latest, confirmation));
+        }
     }
 
     /// Records the results of a batch of sends. The sends of a refused call run again in smaller
@@ -154,11 +218,12 @@ impl Pipeline {
             true => (answered.len() + returned.len()).div_ceil(2),
             false => (self.most_sends * 2).min(MOST_COMMANDS),
         };
-        for (place, result) in answered {
-            self.answer(place, result);
+        for (number, result) in answered {
+            self.answer(number, result);
         }
-        for (place, send) in returned {
-            self.entries[place].step = Step::Waiting(Command::Send(send.into()));
+        for (number, send) in returned {
+            let entry = &mut self.entries[(number - self.first) as usize];
+            entry.step = Step::Waiting(Command::Send(send.into()));
         }
     }
 }

@@ -14,8 +14,9 @@ use millpond_core::operations::DeleteGroup;
 use tokio::time::Instant;
 
 use super::atomic::Atomic;
-use super::calls::{self, Settlements};
+use super::calls::{Outcomes, Settlements};
 use super::pipeline::{Batch, Pipeline};
+use super::sends::{self, Sends};
 use super::source::{RELEASE, Source};
 use super::unacked::{Unacked, UnackedDelivery};
 use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, Unsubscribe};
@@ -26,8 +27,6 @@ use crate::limits::{FREE_BYTES, Reservation};
 const DROPPED: &str = "connection dropped";
 /// How many renewal calls of one connection may be in progress. A further one replaces the oldest.
 const MOST_RENEWALS: usize = 4;
-
-type Outcomes = Vec<(u64, Result<Outcome>)>;
 
 pub struct Session {
     hub: Arc<Hub>,
@@ -48,10 +47,10 @@ pub struct Session {
 /// The result of a batch. Except for `Sends` and `Settles`, it answers the pipeline's first
 /// command.
 enum Finished {
-    Sends(calls::Sends),
-    /// The position of each ack or nack in the pipeline and whether it came too late, and then the
+    Sends(Unconfirmed<Sends>),
+    /// The number of each ack or nack in the pipeline and whether it came too late, and then the
     /// broker's outcomes, each tagged with an index into that first list.
-    Settles(Vec<(usize, bool)>, Outcomes),
+    Settles(Vec<(u64, bool)>, Unconfirmed<Outcomes>),
     LoggedIn(Result<Caller>),
     Opened(Box<Subscribe>, Source, Reservation),
     /// A transaction succeeded, and settled the deliveries with these numbers.
@@ -141,20 +140,23 @@ impl Session {
         mut write: impl FnMut(&Result<Done>) -> bool,
     ) -> bool {
         loop {
-            if let Some(batch) = &mut self.batch {
-                let Poll::Ready(finished) = batch.poll_unpin(cx) else { return true };
+            if let Some(Poll::Ready(finished)) = self.batch.as_mut().map(|it| it.poll_unpin(cx)) {
                 self.batch = None;
                 self.finish(finished);
             }
-            if !self.pipeline.write_answers(&mut write) {
+            if !self.pipeline.write_answers(cx, &mut write) {
                 self.stop();
                 self.pipeline = Pipeline::default();
+                self.batch = None;
                 return false;
+            }
+            if self.batch.is_some() {
+                return true;
             }
             let Some(batch) = self.pipeline.next_batch() else { return true };
             match self.begin(batch) {
                 Ok(running) => self.batch = Some(running),
-                Err(refusal) => self.pipeline.answer(0, Err(refusal)),
+                Err(refusal) => self.pipeline.answer_first(Err(refusal)),
             }
         }
     }
@@ -212,9 +214,9 @@ impl Session {
 
     fn begin(&mut self, batch: Batch) -> Result<BoxFuture<'static, Finished>> {
         Ok(match batch {
-            Batch::Sends => calls::send(self.caller.clone(), self.pipeline.take_sends())
-                .map(Finished::Sends)
-                .boxed(),
+            Batch::Sends(stores) => {
+                sends::send(self.caller.clone(), stores).map(Finished::Sends).boxed()
+            }
             Batch::Settles(settles) => {
                 let (places, settlements) = self.resolve_settles(settles);
                 let settling = settlements.run_through_outage(self.hub.clone());
@@ -246,21 +248,26 @@ impl Session {
 
     fn finish(&mut self, finished: Finished) {
         let result = match finished {
-            Finished::Sends(results) => return self.pipeline.answer_sends(results),
-            Finished::Settles(places, outcomes) => {
+            Finished::Sends(Unconfirmed { answer, confirmation }) => {
+                self.pipeline.answer_sends(answer);
+                return self.pipeline.wait_for(confirmation);
+            }
+            Finished::Settles(commands, Unconfirmed { answer: outcomes, confirmation }) => {
                 self.unacked.is_nacking_event = false;
                 let done = |is_late| Ok(if is_late { Done::Late } else { Done::Plain });
-                let mut results: Vec<_> =
-                    places.iter().map(|(_, is_late)| done(*is_late)).collect();
-                for (index, outcome) in outcomes {
-                    if outcome != Ok(Outcome::Ok) && results[index as usize].is_ok() {
-                        results[index as usize] = outcome.map(|_| Done::Late);
-                    }
+                for (number, is_late) in &commands {
+                    self.pipeline.answer(*number, done(*is_late));
                 }
-                for ((place, _), result) in places.into_iter().zip(results) {
-                    self.pipeline.answer(place, result);
+                // A command can cover several deliveries. The first error among them is its answer,
+                // so errors are recorded last, and in reverse.
+                let (late, failed): (Vec<_>, Vec<_>) = outcomes
+                    .into_iter()
+                    .filter(|(_, outcome)| !matches!(outcome, Ok(Outcome::Ok)))
+                    .partition(|(_, outcome)| outcome.is_ok());
+                for (index, outcome) in late.into_iter().chain(failed.into_iter().rev()) {
+                    self.pipeline.answer(commands[index as usize].0, outcome.map(|_| Done::Late));
                 }
-                return;
+                return self.pipeline.wait_for(confirmation);
             }
             Finished::LoggedIn(caller) => {
                 self.is_logging_in = false;
@@ -281,16 +288,13 @@ impl Session {
             }
             Finished::Other(result) => result,
         };
-        self.pipeline.answer(0, result);
+        self.pipeline.answer_first(result);
     }
 
-    /// Turns acks and nacks into broker calls. Also returns each one's position in the pipeline,
+    /// Turns acks and nacks into broker calls. Also returns each one's number in the pipeline,
     /// and whether its delivery was already settled or lost. The deliveries are removed at once,
     /// which frees prefetch for new ones while the broker syncs.
-    fn resolve_settles(
-        &mut self,
-        settles: Vec<(usize, Settle)>,
-    ) -> (Vec<(usize, bool)>, Settlements) {
+    fn resolve_settles(&mut self, settles: Vec<(u64, Settle)>) -> (Vec<(u64, bool)>, Settlements) {
         let mut places = Vec::with_capacity(settles.len());
         let mut settlements = Settlements::default();
         let mut numbers = Vec::new();
@@ -325,12 +329,20 @@ impl Session {
             .unacked
             .get(number)
             .filter(|delivery| delivery.can_be_settled() && !delivery.is_lost);
-        let places = vec![(0, delivery.is_none())];
+        let is_unknown = delivery.is_none();
         let mut extension = Settlements::default();
         if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = delivery {
             extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None, progress));
         }
-        extension.run(self.hub.broker.clone()).map(|all| Finished::Settles(places, all)).boxed()
+        let finished = move |mut outcomes: Outcomes| {
+            Finished::Other(match outcomes.pop() {
+                Some((_, Err(error))) => Err(error),
+                Some((_, Ok(Outcome::Ok))) => Ok(Done::Plain),
+                None if !is_unknown => Ok(Done::Plain),
+                _ => Ok(Done::Late),
+            })
+        };
+        extension.run(self.hub.broker.clone()).map(finished).boxed()
     }
 
     /// Starts a transaction's commit. Its deliveries stay unacked unless the commit succeeds.

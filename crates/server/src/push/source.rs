@@ -1,12 +1,12 @@
 //! Fetches and settles the messages of whatever a client can subscribe to: a queue, a topic, a
 //! consumer group or an inbox.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use millpond::internals::Inbox;
 use millpond::internals::*;
 use millpond::{
     Broker, Claims, Delivery, ErrorCode, Event, Events, Outcome, Poll, Receive, Result,
@@ -190,7 +190,8 @@ impl Source {
         let poll = Poll::new().max(most).wait(MAX_WAIT);
         match self {
             Self::Queue(queue) => {
-                let request = Receive::new().max(most).wait(MAX_WAIT).lease_if_endless(OWN_LEASE);
+                let request =
+                    Receive::new().max(most).wait_until_stopped().lease_if_endless(OWN_LEASE);
                 let deliveries = broker.receive_until(queue, request, stop).await?;
                 Ok(deliveries.into_iter().map(OutgoingMessage::of_job).collect())
             }
@@ -249,7 +250,7 @@ impl Source {
                 }
                 let receipts =
                     messages.into_iter().filter_map(|message| Some(message.lease?.receipt));
-                let _ = self.settle(broker, receipts.collect(), RELEASE).await;
+                let _ = self.settle(broker, &Claims::Late(receipts.collect()), RELEASE).await;
             }
         }
     }
@@ -258,15 +259,19 @@ impl Source {
     pub async fn settle(
         &self,
         broker: &Broker,
-        receipts: Vec<String>,
+        claims: &Claims,
         how: Settlement,
-    ) -> Result<Vec<Outcome>> {
+    ) -> Result<Unconfirmed<Vec<Outcome>>> {
         match self {
-            Self::Queue(queue) => broker.settle(queue, Claims::Late(receipts), how).await,
-            Self::Group { topic, group, .. } => {
-                broker.settle_events(topic, group, Claims::Late(receipts), how).await
+            Self::Queue(queue) => {
+                let settled = broker.settle_unconfirmed(queue, Cow::Borrowed(claims), how).await?;
+                Ok(settled.map(|all| all.into_iter().map(|settled| settled.outcome).collect()))
             }
-            Self::Topic { .. } | Self::Inbox(_) => Ok(Vec::new()),
+            Self::Group { topic, group, .. } => {
+                let settling = broker.settle_events(topic, group, claims.clone(), how);
+                Box::pin(settling).await.map(Unconfirmed::ready)
+            }
+            Self::Topic { .. } | Self::Inbox(_) => Ok(Unconfirmed::ready(Vec::new())),
         }
     }
 }

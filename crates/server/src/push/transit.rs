@@ -37,6 +37,9 @@ impl Transit {
 
     /// Removes the deliveries that have arrived, and returns their numbers so that they are acked.
     pub fn take_arrived(&mut self, output: &Output) -> Vec<u64> {
+        if !self.has_leases() && self.unwritten.is_empty() {
+            return Vec::new();
+        }
         let arrived = take(&mut self.unreceived, output.received())
             .chain(take(&mut self.unsent, output.received()))
             .chain(take(&mut self.unwritten, output.written()));

@@ -6,9 +6,9 @@ use std::borrow::Cow;
 use memchr::memchr;
 use millpond::{Error, Result};
 use millpond_core::check::{self, MAX_FRAME_HEADERS, MAX_PAIRS_BYTES, quote, too_large};
-use millpond_core::scan::find;
 
 use super::Version;
+use super::scan::positions;
 
 /// The limit on a frame's command and headers. It has room for the most headers that a message can
 /// have, all escaped, and for the frame's own.
@@ -42,9 +42,21 @@ pub struct FrameError(pub Error, pub Option<String>);
 #[derive(Default)]
 pub struct Reader {
     searched: usize,
-    line_start: usize,
+    /// The head's lines so far, as far as a frame can have them, and the one that is not over yet.
+    lines: Vec<Line>,
+    line: Line,
+    has_backslash: bool,
     /// Where the body starts and how it ends, once the head is all there.
     body: Option<(usize, Ending)>,
+}
+
+/// The positions of a line of a frame's head.
+#[derive(Clone, Copy, Default)]
+struct Line {
+    start: u32,
+    /// The position of the line's first colon, if it has one.
+    colon: Option<u32>,
+    end: u32,
 }
 
 /// How the end of a frame's body is found.
@@ -79,7 +91,7 @@ impl Reader {
                 else {
                     return Ok(Read::More);
                 };
-                frame.parse(&input[..start], version).map_err(|error| frame.error(error))?;
+                frame.parse(&input[..start], self, version).map_err(|error| frame.error(error))?;
                 *self.body.insert((start, frame.ending().map_err(|error| frame.error(error))?))
             }
         };
@@ -87,26 +99,36 @@ impl Reader {
             return Ok(Read::More);
         };
         if is_resumed {
-            frame.parse(&input[..start], version).map_err(|error| frame.error(error))?;
+            frame.parse(&input[..start], self, version).map_err(|error| frame.error(error))?;
         }
         let end = end.map_err(|error| frame.error(error))?;
-        *self = Self::default();
-        Ok(Read::Frame(Frame { body: &input[start..end], ..frame }, end + 1))
+        self.lines.clear();
+        *self = Self { lines: std::mem::take(&mut self.lines), ..Self::default() };
+        frame.body = &input[start..end];
+        Ok(Read::Frame(frame, end + 1))
     }
 
     fn end_of_head(&mut self, input: &[u8]) -> Result<Option<usize>> {
         let head = &input[..input.len().min(HEAD_BYTES)];
-        while let Some(at) = find([b'\n', 0], &head[self.searched..]).map(|at| self.searched + at) {
-            if head[at] == 0 {
-                return Err(Error::invalid(
-                    "the frame ends within its headers; put an empty line after them",
-                ));
-            }
-            let line = &head[self.line_start..at];
-            self.searched = at + 1;
-            self.line_start = at + 1;
-            if matches!(line, b"" | b"\r") {
-                return Ok(Some(at + 1));
+        for at in positions(*b":\n\\\0", head, self.searched) {
+            match head[at] {
+                b':' => _ = self.line.colon.get_or_insert(at as u32),
+                b'\n' => {
+                    let next = Line { start: at as u32 + 1, ..Line::default() };
+                    let line = Line { end: at as u32, ..std::mem::replace(&mut self.line, next) };
+                    if matches!(head[line.start as usize..at], [] | [b'\r']) {
+                        self.searched = at + 1;
+                        return Ok(Some(at + 1));
+                    } else if self.lines.len() <= 1 + MAX_FRAME_HEADERS {
+                        self.lines.push(line);
+                    }
+                }
+                b'\\' => self.has_backslash = true,
+                _ => {
+                    return Err(Error::invalid(
+                        "the frame ends within its headers; put an empty line after them",
+                    ));
+                }
             }
         }
         self.searched = head.len();
@@ -189,55 +211,50 @@ impl Frame<'_> {
 /// The methods that fill an empty frame. They work in place, since moving each header through a
 /// `Result` costs more than finding it.
 impl<'a> Frame<'a> {
-    /// Parses the command and the headers. `head` includes the empty line that ends them.
-    fn parse(&mut self, head: &'a [u8], version: Version) -> Result<()> {
+    /// Parses the command and the headers, from the lines that `reader` has found in `head`.
+    fn parse(&mut self, head: &'a [u8], reader: &Reader, version: Version) -> Result<()> {
         let not_text = |_| Error::invalid("the headers are not UTF-8; encode them so");
         let text = std::str::from_utf8(head).map_err(not_text)?;
-        let mut start = 0;
-        let mut lines = std::iter::from_fn(|| {
-            let end = start + find([b'\n'], &head[start..])?;
-            Some(&text[std::mem::replace(&mut start, end + 1)..end])
-        });
-        let command = lines.next().unwrap_or_default();
+        let (first, lines) = reader.lines.split_first().expect("a head begins with a line");
+        let command = &text[..first.end as usize];
         // Before 1.2 a CR belongs to its value, unless the client shows that it ends lines with one.
         let drops_cr = version == Version::V1_2 || command.ends_with('\r');
         self.command = command.strip_suffix('\r').unwrap_or(command);
-        let is_escaped = version > Version::V1_0 && !matches!(self.command, "CONNECT" | "STOMP");
-        let has_escapes = is_escaped && find([b'\\'], head).is_some();
-        self.headers = Vec::with_capacity(8);
+        let has_escapes = reader.has_backslash
+            && version > Version::V1_0
+            && !matches!(self.command, "CONNECT" | "STOMP");
+        self.headers = Vec::with_capacity(lines.len());
         // Parsing continues after an error, to find the `receipt` header.
-        let mut first_error = None;
-        for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
-            if index == MAX_FRAME_HEADERS {
-                let message = format!("the frame has over {MAX_FRAME_HEADERS} headers; send fewer");
-                return Err(too_large(message));
-            }
-            let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);
-            if let Err(error) = self.parse_header(line, version, has_escapes) {
-                first_error.get_or_insert(error);
+        let mut result = Ok(());
+        for &Line { start, colon, end } in lines.iter().take(MAX_FRAME_HEADERS) {
+            let end = end as usize - usize::from(drops_cr && head[end as usize - 1] == b'\r');
+            let line = &text[start as usize..end];
+            let Some((name, rest)) = colon.map(|at| line.split_at((at - start) as usize)) else {
+                result = result.and(Err(not_a_header(line)));
+                continue;
+            };
+            let value = &rest[1..];
+            if has_escapes {
+                result = result.and(self.add_escaped_header(name, value, version));
+            } else {
+                let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
+                self.add_header(name, unpadded.unwrap_or(value));
             }
         }
-        first_error.map_or(Ok(()), Err)
+        if lines.len() > MAX_FRAME_HEADERS {
+            let message = format!("the frame has over {MAX_FRAME_HEADERS} headers; send fewer");
+            return Err(too_large(message));
+        }
+        result
     }
 
-    fn parse_header(&mut self, line: &'a str, version: Version, has_escapes: bool) -> Result<()> {
-        let colon = find([b':'], line.as_bytes()).ok_or_else(|| {
-            Error::invalid(format!(
-                "{} is not a header; write name:value, and put an empty line before the body",
-                quote(line)
-            ))
-        })?;
-        let name = &line[..colon];
-        let value = &line[colon + 1..];
-        if has_escapes {
-            self.add_header(unescape(name, version)?, unescape(value, version)?);
-        } else {
-            let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
-            self.add_header(name, unpadded.unwrap_or(value));
-        }
+    #[cold]
+    fn add_escaped_header(&mut self, name: &str, value: &str, version: Version) -> Result<()> {
+        self.add_header(unescape(name, version)?, unescape(value, version)?);
         Ok(())
     }
 
+    #[inline(always)]
     fn add_header<T: AsRef<str> + Into<Cow<'a, str>>>(&mut self, name: T, value: T) {
         match self.get(name.as_ref()) {
             None => self.headers.push((name.into(), value.into())),
@@ -247,6 +264,14 @@ impl<'a> Frame<'a> {
             Some(_) => {}
         }
     }
+}
+
+#[cold]
+fn not_a_header(line: &str) -> Error {
+    Error::invalid(format!(
+        "{} is not a header; write name:value, and put an empty line before the body",
+        quote(line)
+    ))
 }
 
 fn unescape(text: &str, version: Version) -> Result<String> {

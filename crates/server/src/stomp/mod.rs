@@ -3,6 +3,7 @@
 mod aliases;
 mod commands;
 mod frame;
+mod scan;
 mod transactions;
 mod version;
 pub mod websocket;
@@ -11,6 +12,7 @@ mod write;
 use std::collections::{HashMap, VecDeque};
 
 use millpond::{Error, Result};
+use smol_str::SmolStr;
 
 use crate::access::{Credentials, Fallback};
 use crate::push::{
@@ -44,7 +46,7 @@ enum PendingAnswer {
     /// A CONNECTED frame, with this value for its `heart-beat` header.
     Connected(String),
     /// A RECEIPT frame with this id, or nothing if the client asked for no receipt.
-    Receipt(Option<String>),
+    Receipt(Option<SmolStr>),
 }
 
 impl Stomp {
@@ -65,7 +67,7 @@ impl Stomp {
     }
 
     fn handle_frame(&mut self, frame: &Frame, bytes: usize, session: &mut Session) {
-        let receipt = frame.get("receipt").map(String::from);
+        let receipt = frame.get("receipt").map(SmolStr::new);
         if !self.is_connected {
             return match self.connect(frame) {
                 Ok(beats) => {
@@ -76,7 +78,7 @@ impl Stomp {
                     );
                     self.submit(login, bytes, PendingAnswer::Connected(beats), session)
                 }
-                Err(error) => self.refuse(FrameError(error, receipt), session),
+                Err(error) => self.refuse(error, receipt, session),
             };
         }
         match self.command_for(frame, bytes, session) {
@@ -87,7 +89,7 @@ impl Stomp {
                 self.confirm(PendingAnswer::Receipt(receipt), bytes, session)
             }
             Ok(None) => {}
-            Err(error) => self.refuse(FrameError(error, receipt), session),
+            Err(error) => self.refuse(error, receipt, session),
         }
     }
 
@@ -109,7 +111,7 @@ impl Stomp {
     }
 
     /// Queues an ERROR behind the earlier answers, and stops reading.
-    fn refuse(&mut self, FrameError(error, receipt): FrameError, session: &mut Session) {
+    fn refuse(&mut self, error: Error, receipt: Option<SmolStr>, session: &mut Session) {
         self.pending_answers.push_back(PendingAnswer::Receipt(receipt));
         session.answer_in_turn(Err(error), 0);
         session.stop();
@@ -147,8 +149,8 @@ impl Protocol for Stomp {
                 self.handle_frame(&frame, bytes, session);
                 bytes
             }
-            Err(error) => {
-                self.refuse(error, session);
+            Err(FrameError(error, receipt)) => {
+                self.refuse(error, receipt.map(Into::into), session);
                 input.len()
             }
         }

@@ -1,7 +1,5 @@
 //! Writes STOMP's frames. No value can break out of its header.
 
-use millpond_core::scan::find;
-
 use super::Version;
 
 pub struct Writer<'a> {
@@ -34,18 +32,22 @@ impl<'a> Writer<'a> {
     }
 
     pub fn end_with(&mut self, body: &[u8]) {
-        self.header("content-length", itoa::Buffer::new().format(body.len()));
-        self.out.reserve(body.len() + 2);
-        self.out.push(b'\n');
+        self.out.extend_from_slice(b"content-length:");
+        self.out.extend_from_slice(itoa::Buffer::new().format(body.len()).as_bytes());
+        self.out.reserve(body.len() + 3);
+        self.out.extend_from_slice(b"\n\n");
         self.out.extend_from_slice(body);
         self.out.push(0);
     }
 
     #[inline(always)]
     fn text(&mut self, text: &str) {
-        match find(*b"\0\n\r:\\", text.as_bytes()) {
-            None => self.out.extend_from_slice(text.as_bytes()),
-            Some(_) => self.escaped(text),
+        // The fold has no early exit, so the compiler can vectorise it.
+        let is_special =
+            |byte: u8| u8::from(byte <= b'\r') | u8::from(byte == b':') | u8::from(byte == b'\\');
+        match text.bytes().fold(0, |found, byte| found | is_special(byte)) {
+            0 => self.out.extend_from_slice(text.as_bytes()),
+            _ => self.escaped(text),
         }
     }
 

@@ -5,7 +5,7 @@
 //! while its slot is in the index.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Bound::{Included, Unbounded};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::journal::numbers::Slot;
 
@@ -13,6 +13,8 @@ use crate::journal::numbers::Slot;
 const CHUNK: usize = 256;
 /// The number of slots by which a chunk grows when an insert is not at its end.
 const GROWTH: usize = 32;
+/// The most slots that an empty index keeps room for.
+const KEPT: usize = 16;
 
 /// A rank, such as a deadline, and a ticket that breaks ties. No two messages have the same sort
 /// key.
@@ -20,9 +22,12 @@ pub type SortKey = (u64, u64);
 
 #[derive(Default)]
 pub struct Index {
-    /// The chunks, none of them empty. Each is under a sort key that is no greater than that of its
-    /// first slot, and greater than those of all earlier chunks' slots.
-    chunks: BTreeMap<SortKey, VecDeque<Slot>>,
+    /// The first chunk, which is empty only if the index is. It is kept out of the tree, so that a
+    /// short index, through which messages pass one by one, needs no search and no allocation.
+    front: VecDeque<Slot>,
+    /// The later chunks, none of them empty. Each is under a sort key that is no greater than that
+    /// of its first slot, and greater than those of all earlier chunks' slots.
+    later: BTreeMap<SortKey, VecDeque<Slot>>,
     len: usize,
 }
 
@@ -35,23 +40,26 @@ impl Index {
         });
         let chunk =
             |run: &[(SortKey, Slot)]| (run[0].0, run.iter().map(|(_, slot)| *slot).collect());
-        Self { chunks: members.chunks(CHUNK).map(chunk).collect(), len: members.len() }
+        let mut chunks = members.chunks(CHUNK).map(chunk);
+        let front = chunks.next().map(|(_, chunk)| chunk).unwrap_or_default();
+        Self { front, later: chunks.collect(), len: members.len() }
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
+    #[inline]
     pub fn first(&self) -> Option<Slot> {
-        self.chunks.first_key_value().map(|(_, chunk)| chunk[0])
+        self.front.front().copied()
     }
 
     pub fn last(&self) -> Option<Slot> {
-        self.chunks.last_key_value()?.1.back().copied()
+        self.later.last_key_value().map_or(&self.front, |(_, chunk)| chunk).back().copied()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Slot> {
-        self.chunks.values().flatten().copied()
+        self.front.iter().chain(self.later.values().flatten()).copied()
     }
 
     /// Returns the slots whose sort keys are `from` or greater, in order.
@@ -60,75 +68,75 @@ impl Index {
         from: SortKey,
         sort_key_of: impl Fn(Slot) -> SortKey,
     ) -> impl Iterator<Item = Slot> {
-        let (start, skip) = match self.chunks.range(..=from).next_back() {
-            Some((bound, chunk)) => {
-                (*bound, chunk.partition_point(|slot| sort_key_of(*slot) < from))
-            }
-            None => (from, 0),
-        };
-        self.chunks.range((Included(start), Unbounded)).flat_map(|(_, c)| c).skip(skip).copied()
+        let chunk = self.later.range(..=from).next_back().map_or(&self.front, |(_, chunk)| chunk);
+        let start = chunk.partition_point(|slot| sort_key_of(*slot) < from);
+        let rest = self.later.range((Excluded(from), Unbounded)).flat_map(|(_, chunk)| chunk);
+        chunk.range(start..).chain(rest).copied()
     }
 
+    #[inline]
     pub fn insert(&mut self, sort_key: SortKey, slot: Slot, sort_key_of: impl Fn(Slot) -> SortKey) {
         self.len += 1;
-        let last = self.chunks.last_entry().filter(|last| *last.key() <= sort_key);
+        let last = self.later.last_entry().filter(|last| *last.key() <= sort_key);
         let chunk = match last.map(|last| last.into_mut()) {
             Some(chunk) => chunk,
-            None => match self.chunks.range_mut(..=sort_key).next_back() {
-                Some((_, chunk)) => chunk,
-                None => self.chunks.entry((0, 0)).or_default(),
-            },
-        };
-        let at = match chunk.back() {
-            Some(last) if sort_key_of(*last) > sort_key => {
-                chunk.partition_point(|slot| sort_key_of(*slot) < sort_key)
+            None => {
+                self.later.range_mut(..=sort_key).next_back().map_or(&mut self.front, |it| it.1)
             }
-            _ => chunk.len(),
         };
-        if chunk.len() < CHUNK {
-            insert_tightly(chunk, at, slot);
-        } else if at == CHUNK {
+        let is_last = chunk.back().is_none_or(|last| sort_key_of(*last) < sort_key);
+        if is_last && chunk.len() < CHUNK {
+            return chunk.push_back(slot);
+        } else if is_last {
             // Messages that arrive in order leave full chunks behind them.
-            self.chunks.insert(sort_key, [slot].into());
-        } else {
-            let mut upper = chunk.split_off(CHUNK / 2);
-            let bound = sort_key_of(upper[0]);
-            match at.checked_sub(CHUNK / 2) {
-                Some(at @ 1..) => insert_tightly(&mut upper, at, slot),
-                _ => chunk.insert(at, slot),
-            }
-            // The lower half is copied, since allocators do not shrink a block by less than half.
-            *chunk = chunk.iter().copied().collect();
-            self.chunks.insert(bound, upper);
+            self.later.insert(sort_key, [slot].into());
+            return;
         }
+        let at = chunk.partition_point(|slot| sort_key_of(*slot) < sort_key);
+        if chunk.len() < CHUNK {
+            return insert_tightly(chunk, at, slot);
+        }
+        let mut upper = chunk.split_off(CHUNK / 2);
+        let bound = sort_key_of(upper[0]);
+        match at.checked_sub(CHUNK / 2) {
+            Some(at @ 1..) => insert_tightly(&mut upper, at, slot),
+            _ => chunk.insert(at, slot),
+        }
+        // The lower half is copied, since allocators do not shrink a block by less than half.
+        *chunk = chunk.iter().copied().collect();
+        self.later.insert(bound, upper);
     }
 
+    #[inline]
     pub fn remove(&mut self, sort_key: SortKey, slot: Slot) {
         if self.first() == Some(slot) {
             self.pop_first();
             return;
         }
-        let (&bound, chunk) =
-            self.chunks.range_mut(..=sort_key).next_back().expect("the slot is here");
+        let later = self.later.range_mut(..=sort_key).next_back();
+        let (bound, chunk) = later.map_or((None, &mut self.front), |it| (Some(*it.0), it.1));
         let at =
             chunk.iter().position(|other| *other == slot).expect("the slot is under its sort_key");
         chunk.remove(at);
         self.len -= 1;
-        if chunk.is_empty() {
-            self.chunks.remove(&bound);
-        } else if chunk.len() * 8 <= chunk.capacity() {
-            chunk.shrink_to(chunk.len() * 2);
+        match bound {
+            Some(bound) if chunk.is_empty() => _ = self.later.remove(&bound),
+            _ if chunk.len() * 8 <= chunk.capacity() => chunk.shrink_to(chunk.len() * 2),
+            _ => {}
         }
     }
 
+    #[inline]
     pub fn pop_first(&mut self) -> Option<Slot> {
-        let mut first = self.chunks.first_entry()?;
-        let slot = first.get_mut().pop_front();
-        if first.get().is_empty() {
-            first.remove();
-        }
+        let slot = self.front.pop_front()?;
         self.len -= 1;
-        slot
+        if self.front.is_empty() {
+            match self.later.pop_first() {
+                Some((_, chunk)) => self.front = chunk,
+                None => self.front.shrink_to(KEPT),
+            }
+        }
+        Some(slot)
     }
 }
 

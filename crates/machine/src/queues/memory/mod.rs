@@ -6,6 +6,7 @@ pub mod finished;
 pub mod ids;
 pub mod index;
 pub mod keys;
+pub mod names;
 pub mod places;
 pub mod queue;
 pub mod slab;

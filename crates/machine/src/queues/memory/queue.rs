@@ -41,12 +41,11 @@ pub struct QueueState {
     pub activity: Option<Box<Activity>>,
 }
 
-/// The name of one of a queue's indexes.
+/// The name of the one index that a message is in by its state.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum IndexKind {
     State(State),
     Remembered,
-    Expiring,
 }
 
 impl IndexKind {
@@ -157,7 +156,6 @@ impl QueueState {
         match kind {
             IndexKind::State(state) => &mut self.by_state[state as usize],
             IndexKind::Remembered => &mut self.remembered,
-            IndexKind::Expiring => &mut self.expiring,
         }
     }
 

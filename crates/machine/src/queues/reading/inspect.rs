@@ -27,7 +27,8 @@ impl Machine {
     /// Returns the queues after the name `after`, in the order of their names. The internal queue
     /// of `answers` is left out, since its empty name comes before any other.
     pub(crate) fn users_queues(&self, after: Option<&str>) -> impl Iterator<Item = &QueueState> {
-        let names = self.names.range::<str, _>((Excluded(after.unwrap_or_default()), Unbounded));
+        let names =
+            self.names.in_order().range::<str, _>((Excluded(after.unwrap_or_default()), Unbounded));
         names.map(|(_, number)| &self.queues[number])
     }
 

@@ -8,16 +8,18 @@ use millpond_core::Settlement;
 use millpond_core::internal::*;
 use millpond_core::operations::{LocalOperations, Operations};
 use millpond_core::reply::ReplyAddress;
+use millpond_log::raw::Position;
 use millpond_machine::{Context, Machine, Purpose, Unread, repeated_answer};
 use millpond_schema::Checks;
 use tokio::sync::Notify;
 
 use super::bodies::Bodies;
+use super::committer::Waiter;
 use super::shared::Shared;
 use super::stalled_receive::receive_with_time_left;
 use super::{Embedded, blocking, dead_letters};
 use crate::engine::shared_rules::check_bodies;
-use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop};
+use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop, Unconfirmed};
 use crate::{Claims, Commit, Delivery, NewMessage, Receive, Result, Sent, Settled, Timestamp};
 
 /// The size of a send that the journal must have room for, for the broker to count as ready.
@@ -42,13 +44,12 @@ impl Embedded {
         self.shared().clock.now()
     }
 
-    /// Checks a commit's bodies against their schemas, calls `apply` with it under the lock, and
-    /// waits until it is on disk.
+    /// Checks a commit's bodies against their schemas, and calls `apply` with it under the lock.
     pub(super) async fn commit_by(
         &self,
         mut commit: Cow<'_, Commit>,
         apply: impl Fn(&mut Machine, &mut Context, &Commit) -> Result<Vec<Sent>>,
-    ) -> Result<Vec<Sent>> {
+    ) -> Result<Unconfirmed<Vec<Sent>>> {
         // Bodies are checked outside the lock, and again if a schema changes meanwhile.
         let mut passed = Checks::default();
         loop {
@@ -67,32 +68,46 @@ impl Embedded {
                 Ok(CommitStep::Stored(sent, state.machine.has_leaving_jobs()))
             });
             let (step, end) = begun.await?;
-            if !matches!(step, Ok(CommitStep::Check(_))) {
-                self.shared().durable(end).await?;
-            }
-            match step? {
+            match self.shared().unless_refused(step, end).await? {
                 CommitStep::Check(checks) => {
                     passed = checks.clone();
-                    let checked = check_bodies(commit.into_owned(), checks);
+                    let checked = Box::pin(check_bodies(commit.into_owned(), checks));
                     commit = Cow::Owned(checked.await?);
                 }
                 CommitStep::Stored(sent, has_leaving_jobs) => {
-                    if has_leaving_jobs && !commit.parts().settlements.is_empty() {
-                        Box::pin(dead_letters::move_for_caller(self.shared())).await;
-                    }
-                    return Ok(sent);
+                    let has_to_move = has_leaving_jobs && !commit.parts().settlements.is_empty();
+                    return self.answer(sent, end, has_to_move).await;
                 }
                 CommitStep::Repeated(bodies, answer) => {
-                    return repeated_answer(&commit, &answer.read(&bodies.load().await?)?);
+                    self.shared().durable(end).await?;
+                    let answer = answer.read(&Box::pin(bodies.load()).await?)?;
+                    return repeated_answer(&commit, &answer).map(Unconfirmed::ready);
                 }
             }
         }
+    }
+
+    /// Answers a call whose records end at `end`. With `has_to_move`, the jobs that it has made dead
+    /// first move to their dead-letter queues.
+    async fn answer<T>(
+        &self,
+        answer: T,
+        end: Position,
+        has_to_move: bool,
+    ) -> Result<Unconfirmed<T>> {
+        let confirmation = self.shared().committer.confirm(end, Waiter::Call)?;
+        if !has_to_move {
+            return Ok(Unconfirmed { answer, confirmation });
+        }
+        confirmation.await?;
+        Box::pin(dead_letters::move_for_caller(self.shared())).await;
+        Ok(Unconfirmed::ready(answer))
     }
 }
 
 #[async_trait]
 impl Engine for Embedded {
-    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Unconfirmed<Vec<Sent>>> {
         self.commit_by(commit, Machine::commit).await
     }
 
@@ -105,15 +120,18 @@ impl Engine for Embedded {
         receive_with_time_left(self.shared(), queue, &request, stop).await
     }
 
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>> {
-        let settling = self.shared().call(|machine, cx| {
-            Ok((machine.settle(cx, queue, &claims, &how)?, machine.has_leaving_jobs()))
-        });
-        let (settled, has_leaving_jobs) = settling.await?;
-        if has_leaving_jobs && matches!(how, Settlement::Nack(_)) {
-            Box::pin(dead_letters::move_for_caller(self.shared())).await;
-        }
-        Ok(settled)
+    async fn settle(
+        &self,
+        queue: &str,
+        claims: Cow<'_, Claims>,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        let (settled, end) = self.shared().begin(|state| {
+            let settled = state.run(|machine, cx| machine.settle(cx, queue, &claims, &how))?;
+            Ok((settled, state.machine.has_leaving_jobs()))
+        })?;
+        let (settled, has_leaving_jobs) = self.shared().unless_refused(settled, end).await?;
+        self.answer(settled, end, has_leaving_jobs && matches!(how, Settlement::Nack(_))).await
     }
 
     fn receiver(&self) -> Receiver<'_> {

@@ -59,7 +59,7 @@ impl Perform<RunSchedule> for Embedded {
                 }
                 Ok(Vec::new())
             });
-            sending.await?;
+            sending.await?.confirmed().await?;
             if let Some(stored) = ran.into_inner() {
                 let now = self.now();
                 return blocking(move || Ok(stored.describe(now))).await;

@@ -1,11 +1,11 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that
 //! sync shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
-//! While syncs are fast and have few callers, a server runs them as *quick syncs*,
-//! [on its own thread](super::quick).
+//! A server takes part through [a task of its own](super::quick). That task runs the small, fast
+//! syncs itself, and answers the callers of the others, so that a sync wakes the server only once.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use millpond_core::vitals::{Histogram, SYNC_BOUNDS};
@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
 use super::{closed, storage_error};
-use crate::engine::stage;
+use crate::engine::{Confirmation, stage};
 use crate::{Durability, Result};
 
 /// The delay beyond which the broker counts as having had an outage, after which jobs whose leases
@@ -24,31 +24,26 @@ pub const STALL: Duration = Duration::from_secs(1);
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
-/// If a sync stays within these limits on its callers, bytes and time, the next may be a quick
-/// sync, which runs on the server's thread instead of the committer's.
-const TINY_GROUP: usize = 16;
-const TINY_BYTES: u64 = 32 << 10;
-const QUICK_SYNC: Duration = Duration::from_millis(5);
+/// A server runs a sync on its own thread if it has at most this many bytes, and the last sync took
+/// less than this time. With more to do, or longer to wait, it gains more by working on meanwhile
+/// than two wake-ups cost.
+const QUICK_BYTES: u64 = 8 << 10;
+const QUICK_TIME: Duration = Duration::from_millis(2);
 
-/// The most times that a quick sync yields to wait for more callers. Each yield lets the runtime
-/// poll its sockets, and takes a microsecond or two.
-const SPIN_TURNS: usize = 32;
-/// The number of syncs that do not spin, after a spin in which the expected callers did not arrive.
-const SYNCS_WITHOUT_SPIN: usize = 16;
+/// What waits for a sync.
+#[derive(Clone, Copy)]
+pub enum Waiter {
+    /// Messages on their way to a receiver. These are answered first, so that a subscriber gets its
+    /// next messages in the same write as the answers to its acks.
+    Delivery,
+    Call,
+}
 
 pub struct Committer {
     durability: Durability,
-    /// The signal that asks for a quick sync, if a server runs those.
-    quick_wakeup: Option<Arc<Notify>>,
-    /// How many callers have asked for a sync since the last one began.
-    group: AtomicUsize,
-    /// How many callers a quick sync spins (yields) for: the most that one sync has had since a
-    /// spin last ran out, up to [`TINY_GROUP`].
-    recent_peak_waiters: AtomicUsize,
-    /// How many more syncs have to pass before one may spin again.
-    syncs_until_next_spin: AtomicUsize,
-    /// Whether the last sync was quick and had a tiny group, and no sync is running.
-    allows_quick_sync: AtomicBool,
+    /// The signal for the server's task, if there is one, that it has a sync to run or callers to
+    /// answer.
+    server: Option<Arc<Notify>>,
     /// The journal position that syncs are known to have reached.
     synced: AtomicU64,
     /// Whether there may be something to sync or to record in the manifest. Writers set it.
@@ -62,36 +57,24 @@ pub struct Committer {
 
 #[derive(Default)]
 struct WaitList {
-    waiters: Vec<SyncWaiter>,
+    /// The callers that have no answer yet, in a list for each kind of [`Waiter`].
+    waiters: [Vec<SyncWaiter>; 2],
+    /// The furthest position that any caller has waited for. While it is not synced, the server's
+    /// task or the thread has been told, and will look here again before it sleeps.
+    wanted: Position,
+    /// Whether the next sync is left to the server's task, and not to the thread.
+    is_servers_turn: bool,
     is_stopped: bool,
 }
 
 /// The position that a caller needs to be durable, and the channel for its answer.
 type SyncWaiter = (Position, oneshot::Sender<Result<()>>);
 
-/// The outcome of a sync, and the callers that it covers.
-#[must_use]
-pub struct Answers(Result<()>, Vec<SyncWaiter>);
-
-impl Answers {
-    /// Wakes the callers.
-    pub fn send(self) {
-        for (_, waiter) in self.1 {
-            // The caller may have left.
-            let _ = waiter.send(self.0.clone());
-        }
-    }
-}
-
 impl Committer {
-    pub fn new(durability: Durability, store: &Store, quick_wakeup: Option<Arc<Notify>>) -> Self {
+    pub fn new(durability: Durability, store: &Store, server: Option<Arc<Notify>>) -> Self {
         Self {
             durability,
-            quick_wakeup,
-            group: AtomicUsize::new(0),
-            recent_peak_waiters: AtomicUsize::new(0),
-            syncs_until_next_spin: AtomicUsize::new(0),
-            allows_quick_sync: false.into(),
+            server,
             synced: store.synced().0.into(),
             is_active: false.into(),
             waiting: Mutex::default(),
@@ -106,64 +89,55 @@ impl Committer {
         self.durability == Durability::Sync
     }
 
-    /// Returns once the journal up to `end` is as durable as promised.
-    pub async fn durable(&self, end: Position) -> Result<()> {
-        if !self.is_awaited() || end.0 <= self.synced.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        self.group.fetch_add(1, Ordering::Relaxed);
-        let (sender, answer) = oneshot::channel();
-        {
-            let mut waiting = self.waiting.lock();
-            if waiting.is_stopped {
-                return Err(closed());
-            }
-            waiting.waiters.push((end, sender));
-        }
-        match &self.quick_wakeup {
-            Some(quick) if self.allows_quick_sync.load(Ordering::Relaxed) => quick.notify_one(),
-            _ => _ = self.wakeup.notify_one(),
-        }
-        answer.await.unwrap_or_else(|_| Err(closed()))
+    fn synced(&self) -> Position {
+        Position(self.synced.load(Ordering::Acquire))
     }
 
-    /// Returns true if the caller is to run [`Self::sync_for_waiters`] now. Otherwise the committer
-    /// thread syncs for any callers that wait.
-    pub async fn claim_quick_sync(&self) -> bool {
-        self.spin_for_more_waiters().await;
-        if !self.has_waiters() {
+    /// Asks for the journal up to `end` to be as durable as promised.
+    pub fn confirm(&self, end: Position, waiter: Waiter) -> Result<Confirmation> {
+        if !self.is_awaited() {
+            return Ok(Confirmation::default());
+        }
+        let mut waiting = self.waiting.lock();
+        let synced = self.synced();
+        if end <= synced {
+            return Ok(Confirmation::default());
+        } else if waiting.is_stopped {
+            return Err(closed());
+        }
+        let (sender, answer) = oneshot::channel();
+        waiting.waiters[waiter as usize].push((end, sender));
+        let is_first = waiting.wanted <= synced;
+        waiting.wanted = waiting.wanted.max(end);
+        let server = self.server.as_ref().filter(|_| waiting.is_servers_turn);
+        drop(waiting);
+        match server {
+            _ if !is_first => {}
+            Some(server) => server.notify_one(),
+            None => _ = self.wakeup.notify_one(),
+        }
+        Ok(Confirmation::new(end.0, answer))
+    }
+
+    /// Returns whether the server's task is to run [`Self::sync_for_waiters`] now. If the sync has
+    /// grown too large for that, this gives it to the thread instead.
+    pub fn wants_quick_sync(&self) -> bool {
+        let mut waiting = self.waiting.lock();
+        let synced = self.synced();
+        if !waiting.is_servers_turn || waiting.wanted <= synced {
             return false;
         }
-        let is_claimed = self.group.load(Ordering::Relaxed) <= TINY_GROUP
-            && self.allows_quick_sync.swap(false, Ordering::Relaxed);
-        if !is_claimed {
+        waiting.is_servers_turn = waiting.wanted.0 - synced.0 <= QUICK_BYTES;
+        if !waiting.is_servers_turn {
             self.wakeup.notify_one();
         }
-        is_claimed
+        waiting.is_servers_turn
     }
 
-    fn has_waiters(&self) -> bool {
-        !self.waiting.lock().waiters.is_empty()
-    }
-
-    /// Yields for a moment if fewer callers wait than in recent syncs, so that the rest can join. A
-    /// producer and a consumer that take turns call a few microseconds apart, and would otherwise
-    /// each wait out the other's sync.
-    async fn spin_for_more_waiters(&self) {
-        let is_waiting = || {
-            self.group.load(Ordering::Relaxed) < self.recent_peak_waiters.load(Ordering::Relaxed)
-                && self.syncs_until_next_spin.load(Ordering::Relaxed) == 0
-                && self.allows_quick_sync.load(Ordering::Relaxed)
-                && self.has_waiters()
-        };
-        for _ in 0..SPIN_TURNS {
-            if !is_waiting() {
-                return;
-            }
-            tokio::task::yield_now().await;
-        }
-        self.recent_peak_waiters.store(0, Ordering::Relaxed);
-        self.syncs_until_next_spin.store(SYNCS_WITHOUT_SPIN, Ordering::Relaxed);
+    /// Answers the callers whose positions have been synced.
+    pub fn answer(&self) {
+        let covered = self.waiting.lock().take(|end| end <= self.synced());
+        tell(covered, Ok(()));
     }
 
     pub fn sync_times(&self) -> Histogram {
@@ -195,62 +169,77 @@ impl Committer {
     pub fn run(&self, store: &Store, commit: impl Fn()) {
         loop {
             let mut waiting = self.waiting.lock();
-            if waiting.waiters.is_empty() {
-                if waiting.is_stopped {
-                    return;
-                } else if !self.is_active.load(Ordering::Acquire) {
-                    self.wakeup.wait(&mut waiting);
-                } else if self.wakeup.wait_for(&mut waiting, BACKGROUND_DELAY).timed_out() {
-                    drop(waiting);
-                    self.sync_or_checkpoint(store);
-                }
-                continue;
+            if self.is_threads_turn(&waiting) {
+                drop(waiting);
+                self.sync_for_waiters(store, &commit);
+                self.have_answered();
+            } else if waiting.is_stopped {
+                drop(waiting);
+                return self.answer();
+            } else if !self.is_active.load(Ordering::Acquire) {
+                self.wakeup.wait(&mut waiting);
+            } else if self.wakeup.wait_for(&mut waiting, BACKGROUND_DELAY).timed_out() {
+                drop(waiting);
+                self.sync_or_checkpoint(store);
+                self.have_answered();
             }
-            drop(waiting);
-            self.sync_for_waiters(store, &commit).send();
         }
     }
 
     /// Does one round of [`Self::run`] without sleeping, for the simulation.
     #[cfg(feature = "simulation")]
     pub fn step(&self, store: &Store, commit: impl Fn()) {
-        if self.has_waiters() {
-            self.sync_for_waiters(store, commit).send();
+        if self.is_threads_turn(&self.waiting.lock()) {
+            self.sync_for_waiters(store, commit);
         } else if self.is_active.load(Ordering::Acquire) {
             self.sync_or_checkpoint(store);
+        } else {
+            return;
+        }
+        self.have_answered();
+    }
+
+    fn is_threads_turn(&self, waiting: &WaitList) -> bool {
+        waiting.wanted > self.synced() && (!waiting.is_servers_turn || waiting.is_stopped)
+    }
+
+    /// Has the callers answered after a sync on the thread. Waking a task from outside its runtime
+    /// can take a system call, so a server's task is left to wake them all from within.
+    fn have_answered(&self) {
+        match &self.server {
+            Some(server) => server.notify_one(),
+            None => self.answer(),
         }
     }
 
-    /// Calls `commit` to write the appended records, syncs, and returns the answers for the callers
-    /// that the sync covers.
-    pub fn sync_for_waiters(&self, store: &Store, commit: impl Fn()) -> Answers {
-        let result = self.sync_group(store, commit);
-        let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
-        let mut waiting = self.waiting.lock();
-        let covered = waiting.waiters.extract_if(.., |(end, _)| *end <= reached);
-        Answers(result.map(drop), covered.collect())
-    }
-
-    fn sync_group(&self, store: &Store, commit: impl Fn()) -> Result<Position> {
-        self.allows_quick_sync.store(false, Ordering::Relaxed);
-        let group = self.group.swap(0, Ordering::Relaxed);
+    /// Calls `commit` to write the appended records, syncs, and decides who runs the next sync. The
+    /// callers are then to be [answered](Self::answer), unless it failed: that they hear at once.
+    pub fn sync_for_waiters(&self, store: &Store, commit: impl Fn()) {
         let began = Instant::now();
-        self.recent_peak_waiters.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
-        self.syncs_until_next_spin
-            .update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
         *self.syncing_since.lock() = Some(began);
+        let before = self.synced();
         commit();
-        let before = store.synced();
-        let synced = self.sync(store);
+        let result = self.sync(store);
         *self.syncing_since.lock() = None;
-        let synced = synced?;
-        let was_tiny = group <= TINY_GROUP && synced.0 - before.0 <= TINY_BYTES;
-        let was_quick = began.elapsed() < QUICK_SYNC || stage::is_simulated();
-        self.allows_quick_sync.store(was_tiny && was_quick, Ordering::Relaxed);
-        Ok(synced)
+        let was_fast = began.elapsed() < QUICK_TIME || stage::is_simulated();
+
+        let mut waiting = self.waiting.lock();
+        if let Err(error) = result {
+            let synced = self.synced();
+            waiting.wanted = synced;
+            let failed = waiting.take(|end| end > synced);
+            drop(waiting);
+            return tell(failed, Err(error));
+        }
+        // The next sync is likely to be small if this one and what has gathered since are.
+        let is_small = waiting.wanted.0.saturating_sub(before.0) <= QUICK_BYTES;
+        waiting.is_servers_turn = self.server.is_some() && was_fast && is_small;
+        if self.is_threads_turn(&waiting) {
+            self.wakeup.notify_one();
+        }
     }
 
-    fn sync(&self, store: &Store) -> Result<Position> {
+    fn sync(&self, store: &Store) -> Result<()> {
         let began = Instant::now();
         let before = store.synced();
         let synced = store.sync().map_err(storage_error)?;
@@ -259,7 +248,7 @@ impl Committer {
             self.sync_times.lock().add(&SYNC_BOUNDS, began.elapsed());
         }
         self.synced.fetch_max(synced.0, Ordering::Release);
-        Ok(synced)
+        Ok(())
     }
 
     /// Syncs what has been written since the last sync, or else records that sync in the manifest.
@@ -268,12 +257,30 @@ impl Committer {
         // The flag is cleared first, so a concurrent write is either seen below or sets it again.
         self.is_active.swap(false, Ordering::AcqRel);
         let result = if store.end() > store.synced() {
-            self.sync(store).map(|_| self.is_active.store(true, Ordering::Release))
+            self.sync(store).map(|()| self.is_active.store(true, Ordering::Release))
         } else {
             store.checkpoint().map_err(storage_error)
         };
         if let Err(error) = result {
             tracing::error!("{error}");
         }
+    }
+}
+
+impl WaitList {
+    /// Removes the callers whose positions `is_chosen` picks, in the order in which to answer them.
+    fn take(&mut self, is_chosen: impl Fn(Position) -> bool) -> Vec<SyncWaiter> {
+        let mut taken = Vec::with_capacity(self.waiters.iter().map(Vec::len).sum());
+        for list in &mut self.waiters {
+            taken.extend(list.extract_if(.., |(end, _)| is_chosen(*end)));
+        }
+        taken
+    }
+}
+
+fn tell(waiters: Vec<SyncWaiter>, result: Result<()>) {
+    for (_, waiter) in waiters {
+        // The caller may have left.
+        let _ = waiter.send(result.clone());
     }
 }

@@ -5,14 +5,13 @@
 //! a time.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use millpond_log::raw::{Segment, Store};
 use millpond_machine::{Location, Record};
 
+use super::pace::Pace;
 use super::shared::{EngineState, Shared};
 use super::storage_error;
-use crate::engine::stage;
 use crate::{ErrorCode, Result};
 
 /// The most records and bytes that one step examines under the lock.
@@ -22,15 +21,13 @@ const STEP_BYTES: usize = 128 << 10;
 /// need no copying.
 const SLACK_SEGMENTS: u64 = 2;
 
-/// The bytes that compaction aims to copy for each byte that callers write. Copies slow down
-/// callers' syncs, so it pauses between steps while it is ahead of this rate, unless the disk is
-/// full.
-const LEAD: i64 = 4;
-const PAUSE: Duration = Duration::from_millis(1);
+/// The share of the unneeded segments that goes at a time, unless the disk is full.
+const REMOVED_SHARE: usize = 32;
 
 /// The compactor's next action.
 enum Plan {
-    RemoveBefore(u32),
+    /// Removes the segments before this number, which have so many bytes.
+    RemoveBefore(u32, usize),
     CopyForward(Arc<Segment>),
     Rest,
 }
@@ -84,6 +81,7 @@ fn wait_until_wanted(shared: &Shared) -> bool {
 }
 
 fn compact(shared: &Shared, store: &Store) -> Result<()> {
+    let mut pace = Pace::default();
     loop {
         let room = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
         let is_full = match store.prepare(room) {
@@ -97,9 +95,16 @@ fn compact(shared: &Shared, store: &Store) -> Result<()> {
         })?;
         // A removed file keeps its space until nothing maps it, so these handles are dropped first.
         drop(segments);
+        pace.is_urgent = is_full;
+        if !matches!(plan, Plan::Rest) {
+            pace.wait_for_callers(shared)?;
+        }
         match plan {
-            Plan::RemoveBefore(number) => store.remove_before(number).map_err(storage_error)?,
-            Plan::CopyForward(segment) => copy_forward(shared, store, &segment, is_full)?,
+            Plan::RemoveBefore(number, bytes) => {
+                store.remove_before(number).map_err(storage_error)?;
+                pace.count_removed(bytes as u64);
+            }
+            Plan::CopyForward(segment) => copy_forward(shared, store, &segment, &mut pace)?,
             Plan::Rest => return Ok(()),
         }
     }
@@ -109,9 +114,10 @@ fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Pl
     let usage = state.machine.usage();
     state.journal.measure(usage);
     let [sealed @ .., _active] = segments else { return Plan::Rest };
-    let unneeded = sealed.iter().take_while(|old| usage.live_bytes_in(old.number()) == 0);
-    if let Some(last) = unneeded.last() {
-        return Plan::RemoveBefore(last.number() + 1);
+    let unneeded = sealed.iter().take_while(|old| usage.live_bytes_in(old.number()) == 0).count();
+    let going = &sealed[..if is_full { unneeded } else { unneeded.div_ceil(REMOVED_SHARE) }];
+    if let Some(last) = going.last() {
+        return Plan::RemoveBefore(last.number() + 1, going.iter().map(|it| it.used_bytes()).sum());
     }
     let live = usage.live_bytes();
     let slack = SLACK_SEGMENTS * state.journal.segment_bytes() as u64;
@@ -127,11 +133,9 @@ fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Pl
     }
 }
 
-fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, is_urgent: bool) -> Result<()> {
+fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, pace: &mut Pace) -> Result<()> {
     let mut entries = segment.entries();
     let mut step = Vec::new();
-    let mut ahead_by = 0;
-    let mut last_end = None;
     loop {
         let mut bytes = 0;
         step.clear();
@@ -143,19 +147,16 @@ fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, is_urgent: bo
                 step.push((Location(entry.position.0), entry.payload));
             }
         }
-        let left = shared.locked(|state| {
+        let (left, copied) = shared.locked(|state| {
             let start = state.journal.appended_bytes();
             state.run(|machine, cx| machine.copy_forward(cx, &step))?;
-            let end = state.journal.appended_bytes();
-            let by_callers = start - last_end.replace(end).unwrap_or(start);
-            ahead_by += (end - start) as i64 - LEAD * by_callers as i64;
-            Ok(state.machine.usage().live_bytes_in(segment.number()))
+            let copied = state.journal.appended_bytes() - start;
+            Ok((state.machine.usage().live_bytes_in(segment.number()), copied))
         })?;
+        pace.count_copied(copied);
         if left == 0 || step.is_empty() {
             return Ok(());
-        } else if ahead_by >= STEP_BYTES as i64 / 2 && !is_urgent && !stage::is_simulated() {
-            std::thread::sleep(PAUSE);
-            ahead_by = 0;
         }
+        pace.wait_for_callers(shared)?;
     }
 }

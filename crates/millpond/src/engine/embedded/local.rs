@@ -75,7 +75,7 @@ impl Perform<MoveDead> for Embedded {
         let sent = self.commit_by(Cow::Owned(to.into_commit()), |machine, cx, commit| {
             machine.move_dead(cx, queue, id, commit)
         });
-        Ok(match sent.await?.first() {
+        Ok(match sent.await?.confirmed().await?.first() {
             None => Moved::NotDead,
             Some(sent) if sent.duplicate => Moved::IdTaken,
             Some(_) => Moved::Done,

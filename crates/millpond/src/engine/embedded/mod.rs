@@ -20,6 +20,7 @@ mod directory;
 mod inspect;
 mod journal;
 mod local;
+mod pace;
 mod queues;
 mod quick;
 mod receive;

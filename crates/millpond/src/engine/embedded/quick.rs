@@ -1,8 +1,8 @@
-//! Quick syncs: the syncs that a server runs on its runtime's own thread.
+//! The server's part in the journal's syncs.
 //!
-//! Waking the committer and being woken by it can take as long as a fast disk's sync. So while
-//! syncs are fast and have few callers, the server runs them in the committer's place. No caller's
-//! task runs it, so if it stalls after all, the server can move all tasks to another thread.
+//! Waking the committer and being woken by it can take as long as a fast disk's sync. So the server
+//! runs the small, fast ones itself, as *quick syncs*. No caller's task runs one, so if it stalls
+//! after all, the server can move all tasks to another thread.
 
 use std::sync::{Arc, Weak};
 
@@ -10,7 +10,6 @@ use millpond_log::raw::Store;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::committer::Answers;
 use super::shared::Shared;
 
 /// Hands a server the syncs to run on its own thread, for the broker that was last opened with
@@ -30,25 +29,30 @@ impl QuickSyncs {
         *self.broker.lock() = (Arc::downgrade(shared), Arc::downgrade(store));
     }
 
-    /// Waits until a quick sync is wanted.
+    /// Answers the callers of finished syncs, until a quick sync is wanted.
     pub async fn next(&self) -> QuickSync {
         loop {
-            self.wakeup.notified().await;
             let (shared, store) = self.broker.lock().clone();
             // Closing a broker answers all who wait, so one that is gone needs nothing.
-            if let Some((shared, store)) = shared.upgrade().zip(store.upgrade())
-                && shared.committer.claim_quick_sync().await
-            {
-                return QuickSync(shared, store);
+            if let Some((shared, store)) = shared.upgrade().zip(store.upgrade()) {
+                shared.committer.answer();
+                if shared.committer.wants_quick_sync() {
+                    // The tasks that are ready run first, so that their calls share the sync.
+                    tokio::task::yield_now().await;
+                    if shared.committer.wants_quick_sync() {
+                        return QuickSync(shared, store);
+                    }
+                }
             }
+            self.wakeup.notified().await;
         }
     }
 }
 
 impl QuickSync {
-    /// Runs the sync, and blocks until it is done. Send the answers from within the runtime, where
-    /// waking the callers takes no system call.
-    pub fn run(self) -> Answers {
-        self.0.committer.sync_for_waiters(&self.1, || self.0.commit())
+    /// Runs the sync, and blocks until it is done. The next call of [`QuickSyncs::next`] answers
+    /// its callers.
+    pub fn run(self) {
+        self.0.committer.sync_for_waiters(&self.1, || self.0.commit());
     }
 }

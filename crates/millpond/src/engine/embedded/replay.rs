@@ -1,11 +1,12 @@
 //! Reads the journal into a machine. One thread verifies and decodes, while another applies.
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 
 use millpond_core::Policy;
 use millpond_log::raw::{self, Entry, FRAME_HEADER_BYTES, Segment};
-use millpond_machine::{Location, Machine, Placement, Record, Replay};
+use millpond_machine::{Location, Machine, Placement, Record, Replay, Sorted, Sorting};
 
 use super::{no_thread, storage_error};
 use crate::engine::stage::random_seed;
@@ -25,12 +26,22 @@ pub fn replay(segments: &[Arc<Segment>], policy: Policy) -> Result<Machine> {
         // Sending fails only if the other thread has panicked.
         let read = move || decode(segments, |run| _ = sender.send(run));
         let reader = std::thread::Builder::new().spawn_scoped(scope, read).map_err(no_thread)?;
-        for (record, placement) in runs.into_iter().flatten() {
-            replay.apply(record, placement);
+        for run in runs {
+            for (record, placement) in run {
+                replay.apply(record, placement);
+            }
         }
-        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        reader.join().unwrap_or_else(|panic| resume_unwind(panic))
     })?;
-    Ok(replay.finish())
+    Ok(replay.finish_with(run_both))
+}
+
+fn run_both(one: Sorting, other: Sorting) -> (Sorted, Sorted) {
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(one);
+        let sorted = other();
+        (thread.join().unwrap_or_else(|panic| resume_unwind(panic)), sorted)
+    })
 }
 
 fn decode<'a>(segments: &'a [Arc<Segment>], hand_on: impl Fn(Run<'a>)) -> Result<()> {

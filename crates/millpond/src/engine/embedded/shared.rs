@@ -9,7 +9,7 @@ use millpond_machine::{Context, Location, Machine, Purpose, Slot};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, Semaphore};
 
-use super::committer::{Committer, STALL};
+use super::committer::{Committer, STALL, Waiter};
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
 use super::{Config, blocking, closed, storage_error};
@@ -122,15 +122,24 @@ impl Shared {
         result
     }
 
+    /// Passes on the result of [`Self::begin`]: at once, unless it is an error. That waits until the
+    /// journal is durable up to `end`, since it may be caused by a change that a crash would undo.
+    pub async fn unless_refused<T>(&self, result: Result<T>, end: Position) -> Result<T> {
+        if result.is_err() {
+            self.durable(end).await?;
+        }
+        result
+    }
+
     /// Returns once the journal up to `end` is as durable as promised.
     pub async fn durable(&self, end: Position) -> Result<()> {
-        self.committer.durable(end).await
+        self.committer.confirm(end, Waiter::Call)?.await
     }
 
     /// Returns once one record is as durable as promised. Syncs end between batches, so a sync that
     /// has passed a record's first byte covers its whole batch.
     pub async fn record_durable(&self, record: Location) -> Result<()> {
-        self.durable(Position(record.0 + 1)).await
+        self.committer.confirm(Position(record.0 + 1), Waiter::Delivery)?.await
     }
 
     /// Runs `work` under the lock. Returns its result, and the position that has to be durable

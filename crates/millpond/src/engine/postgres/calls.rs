@@ -11,13 +11,13 @@ use millpond_core::reply::ReplyAddress;
 
 use super::Postgres;
 use super::waiters::Subject;
-use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop};
+use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop, Unconfirmed};
 use crate::{Claims, Commit, Delivery, NewMessage, Receive, Result, Sent, Settled};
 
 #[async_trait]
 impl Engine for Postgres {
-    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
-        self.database.commit(commit.into_owned()).await
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Unconfirmed<Vec<Sent>>> {
+        self.database.commit(commit.into_owned()).await.map(Unconfirmed::ready)
     }
 
     async fn receive(
@@ -29,8 +29,13 @@ impl Engine for Postgres {
         self.database.receive(queue, request, stop).await
     }
 
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>> {
-        self.database.settle(queue, claims, &how).await
+    async fn settle(
+        &self,
+        queue: &str,
+        claims: Cow<'_, Claims>,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        self.database.settle(queue, claims.into_owned(), &how).await.map(Unconfirmed::ready)
     }
 
     fn receiver(&self) -> Receiver<'_> {

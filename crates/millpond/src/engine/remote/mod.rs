@@ -21,7 +21,7 @@ use millpond_core::operations::{
 };
 use millpond_core::reply::ReplyAddress;
 
-use super::{Chunks, Engine, PassOn, Receiver, Stop, reader_left, unless};
+use super::{Chunks, Engine, PassOn, Receiver, Stop, Unconfirmed, reader_left, unless};
 use crate::options::ClientOptions;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, Exchange, Exchanged, NewMessage, Receive, Result,
@@ -96,8 +96,8 @@ impl Operations for Remote {
 
 #[async_trait]
 impl Engine for Remote {
-    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
-        self.commit_once(commit.into_owned()).await
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Unconfirmed<Vec<Sent>>> {
+        self.commit_once(commit.into_owned()).await.map(Unconfirmed::ready)
     }
 
     async fn receive(
@@ -113,11 +113,16 @@ impl Engine for Remote {
         Ok(reply.transpose()?.map(|reply| reply.messages).unwrap_or_default())
     }
 
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>> {
-        let (verb, body) = api::settle_request(claims, how);
+    async fn settle(
+        &self,
+        queue: &str,
+        claims: Cow<'_, Claims>,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        let (verb, body) = api::settle_request(claims.into_owned(), how);
         let reply =
             self.post::<api::SettleReply>("/api/queues/{queue}/{verb}", &[queue, verb], body).await;
-        Ok(reply?.into_settled())
+        Ok(Unconfirmed::ready(reply?.into_settled()))
     }
 
     fn receiver(&self) -> Receiver<'_> {

@@ -37,6 +37,8 @@ const UNWRITTEN: Range<u64> = u64::MAX..u64::MAX;
 
 #[derive(Default)]
 pub struct Unacked {
+    /// Whether there has ever been a subscription. A connection that only sends skips all of this.
+    has_subscribed: bool,
     mailbox: Arc<Mailbox>,
     subscriptions: BTreeMap<u64, Subscription>,
     /// The subscriptions that may have room for more messages, which their feeds have yet to be
@@ -131,6 +133,7 @@ impl Unacked {
             linked,
             _receiver_slot,
         };
+        self.has_subscribed = true;
         self.subscriptions.insert(number, subscription);
         self.changed.insert(number);
     }
@@ -197,6 +200,9 @@ impl Unacked {
         output: &mut Output,
         now: Instant,
     ) -> Option<Instant> {
+        if !self.has_subscribed {
+            return None;
+        }
         let (posted, admission) = self.mailbox.take(cx);
         for (subscription, messages) in posted {
             let owner = self.subscriptions.get_mut(&subscription).expect("it is in its feed");
@@ -239,6 +245,9 @@ impl Unacked {
     /// Asks the feeds for more, unless the output is backed up. Returns the deliveries of
     /// [`Mode::Auto`] that have arrived.
     pub fn note_written(&mut self, output: &Output) -> Vec<u64> {
+        if !self.has_subscribed {
+            return Vec::new();
+        }
         let arrived = self.transit.take_arrived(output);
         self.last_arrived = arrived.last().copied().unwrap_or(self.last_arrived);
         // Sent deliveries free no prefetch while automatic acks are waiting, or those acks could
@@ -337,6 +346,7 @@ impl Unacked {
         }
         if let Some(owner) = self.subscriptions.get_mut(&delivery.subscription)
             && owner.request.mode == Mode::Individual
+            && !owner.linked.is_empty()
         {
             for lost in std::mem::take(&mut owner.linked) {
                 self.remove(lost);
