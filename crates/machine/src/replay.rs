@@ -3,7 +3,7 @@
 //! Records are applied by the code that first applied them. But no message is put in an index until
 //! the end, since most are soon gone again, and the rest are quicker to sort all at once.
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
 use millpond_core::{Policy, State, Timestamp};
 
 use crate::Machine;
@@ -15,6 +15,7 @@ use crate::queues::memory::finished::Finished;
 use crate::queues::memory::index::Index;
 use crate::queues::memory::queue::IndexKind;
 use crate::queues::memory::slab::Slab;
+use crate::queues::memory::sorting::build_indexes;
 
 /// A share of the work of putting the replayed messages in order.
 pub type Sorting<'a> = &'a (dyn Fn() -> Sorted + Sync);
@@ -110,21 +111,18 @@ impl Replay {
 /// they are of several states.
 fn sort(entries: &Slab<Entry>, is_chosen: impl Fn(&Entry) -> bool) -> Sorted {
     let chosen = || entries.iter().filter(|(_, entry)| is_chosen(entry));
-    let index_of = |entry: &Entry| (entry.queue, IndexKind::of(entry));
-    let mut sizes = HashMap::<_, usize>::new();
-    chosen().for_each(|(_, entry)| *sizes.entry(index_of(entry)).or_default() += 1);
-    let mut members: HashMap<_, _> =
-        sizes.into_iter().map(|(index, size)| (index, Vec::with_capacity(size))).collect();
+    let member = |(slot, entry): (Slot, &Entry)| {
+        ((entry.queue, IndexKind::of(entry)), entry.sort_key(), slot)
+    };
     let mut to_link = Vec::new();
-    chosen().for_each(|(slot, entry)| {
-        let members = members.get_mut(&index_of(entry)).expect("it was counted");
-        members.push((entry.sort_key(), slot));
+    let again = chosen().inspect(|(slot, entry)| {
         if entry.state.is_finished() || entry.key().is_some() || entry.expires_at().is_some() {
-            to_link.push(slot);
+            to_link.push(*slot);
         }
     });
-    let indexes = members.into_iter().map(|(name, members)| (name, Index::from_unsorted(members)));
-    Sorted { indexes: indexes.collect(), to_link }
+    let indexes =
+        build_indexes(chosen().map(member), again.map(member), |it| entries[it].sort_key());
+    Sorted { indexes, to_link }
 }
 
 impl Machine {
@@ -139,8 +137,7 @@ impl Machine {
         }
         slots.sort_by_key(|slot| slot.0);
         let mut finished = Vec::new();
-        let mut expiring = HashMap::<_, Vec<_>>::new();
-        for slot in slots {
+        for &slot in &slots {
             let entry = &self.entries[slot];
             if Finished::takes(entry) {
                 finished.push((entry.ticket(), slot));
@@ -148,12 +145,14 @@ impl Machine {
                 self.leaving.insert(entry.ticket(), slot);
             }
             self.queues.get_mut(&entry.queue).expect("no orphan is left").link_key(slot, entry);
-            if let Some(sort_key) = entry.expiry_sort_key() {
-                expiring.entry(entry.queue).or_default().push((sort_key, slot));
-            }
         }
-        for (queue, members) in expiring {
-            self.queue_mut(queue).expiring = Index::from_unsorted(members);
+        let expiry = |slot: Slot| self.entries[slot].expiry_sort_key();
+        let expiring =
+            || slots.iter().filter_map(|&it| Some((self.entries[it].queue, expiry(it)?, it)));
+        for (queue, index) in
+            build_indexes(expiring(), expiring(), |it| expiry(it).unwrap_or_default())
+        {
+            self.queue_mut(queue).expiring = index;
         }
         self.has_indexes = true;
         // In the order of their tickets, finished jobs nearly always go to the end of their lists.

@@ -32,17 +32,17 @@ pub struct Index {
 }
 
 impl Index {
-    /// Builds an index by sorting once. That is many times quicker than inserting each member,
-    /// since an insert's search misses the cache at every step.
-    pub fn from_unsorted(mut members: Vec<(SortKey, Slot)>) -> Self {
-        members.sort_unstable_by_key(|((rank, ticket), _)| {
-            u128::from(*rank) << 64 | u128::from(*ticket)
-        });
-        let chunk =
-            |run: &[(SortKey, Slot)]| (run[0].0, run.iter().map(|(_, slot)| *slot).collect());
-        let mut chunks = members.chunks(CHUNK).map(chunk);
-        let front = chunks.next().map(|(_, chunk)| chunk).unwrap_or_default();
-        Self { front, later: chunks.collect(), len: members.len() }
+    /// Builds an index of slots that are in the order of their sort keys.
+    pub fn from_sorted(
+        mut slots: impl ExactSizeIterator<Item = Slot>,
+        sort_key_of: impl Fn(Slot) -> SortKey,
+    ) -> Self {
+        let len = slots.len();
+        let mut next_chunk = || slots.by_ref().take(CHUNK).collect::<VecDeque<_>>();
+        let front = next_chunk();
+        let later = std::iter::repeat_with(next_chunk)
+            .map_while(|chunk| Some((sort_key_of(*chunk.front()?), chunk)));
+        Self { front, later: later.collect(), len }
     }
 
     pub fn len(&self) -> usize {
@@ -180,9 +180,7 @@ mod tests {
                     )
                 );
                 if step == 5000 {
-                    index = Index::from_unsorted(
-                        model.iter().rev().map(|(sort_key, slot)| (*sort_key, *slot)).collect(),
-                    );
+                    index = Index::from_sorted(model.values().copied(), sort_key_of);
                 }
                 if step % 500 == 0 {
                     let from = sort_key_of(slot);

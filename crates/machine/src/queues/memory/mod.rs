@@ -10,4 +10,5 @@ pub mod names;
 pub mod places;
 pub mod queue;
 pub mod slab;
+pub mod sorting;
 pub mod stories;
