@@ -29,8 +29,6 @@ pub struct ReceiveParts {
     pub lease_if_endless: Option<Duration>,
     /// Whether a queue that does not exist is created. HTTP does not carry this.
     pub creates: bool,
-    /// Whether the engine may wait beyond `wait`, which spares it a timer. HTTP does not carry this.
-    pub may_wait_for_ever: bool,
 }
 
 impl Default for ReceiveParts {
@@ -42,7 +40,6 @@ impl Default for ReceiveParts {
             worker: None,
             lease_if_endless: None,
             creates: true,
-            may_wait_for_ever: false,
         }
     }
 }
@@ -90,11 +87,6 @@ pub impl Receive {
 
     fn into_parts(self) -> ReceiveParts {
         self.0
-    }
-
-    /// Waits as long as the engine likes, for a caller that ends the wait itself.
-    fn wait_until_stopped(self) -> Self {
-        Self(ReceiveParts { wait: crate::check::MAX_WAIT, may_wait_for_ever: true, ..self.0 })
     }
 
     /// Uses `lease` in place of a lease that would never lapse. The server's protocol handlers need

@@ -190,8 +190,7 @@ impl Source {
         let poll = Poll::new().max(most).wait(MAX_WAIT);
         match self {
             Self::Queue(queue) => {
-                let request =
-                    Receive::new().max(most).wait_until_stopped().lease_if_endless(OWN_LEASE);
+                let request = Receive::new().max(most).wait(MAX_WAIT).lease_if_endless(OWN_LEASE);
                 let deliveries = broker.receive_until(queue, request, stop).await?;
                 Ok(deliveries.into_iter().map(OutgoingMessage::of_job).collect())
             }

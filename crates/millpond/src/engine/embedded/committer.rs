@@ -84,7 +84,7 @@ impl Committer {
         }
     }
 
-    /// Returns whether [`Self::durable`] waits for a sync.
+    /// Returns whether [`Self::confirm`] waits for a sync.
     pub fn is_awaited(&self) -> bool {
         self.durability == Durability::Sync
     }

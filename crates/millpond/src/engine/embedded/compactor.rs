@@ -9,7 +9,7 @@ use std::sync::Arc;
 use millpond_log::raw::{Segment, Store};
 use millpond_machine::{Location, Record};
 
-use super::pace::Pace;
+use super::pace::{LEAD, Pace};
 use super::shared::{EngineState, Shared};
 use super::storage_error;
 use crate::{ErrorCode, Result};
@@ -21,8 +21,8 @@ const STEP_BYTES: usize = 128 << 10;
 /// need no copying.
 const SLACK_SEGMENTS: u64 = 2;
 
-/// The share of the unneeded segments that goes at a time, unless the disk is full.
-const REMOVED_SHARE: usize = 32;
+/// One in this many of the unneeded segments is removed at a time, unless the disk is full.
+const REMOVED_ONE_IN: usize = 32;
 
 /// The compactor's next action.
 enum Plan {
@@ -83,20 +83,12 @@ fn wait_until_wanted(shared: &Shared) -> bool {
 fn compact(shared: &Shared, store: &Store) -> Result<()> {
     let mut pace = Pace::default();
     loop {
-        let room = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
-        let is_full = match store.prepare(room) {
-            Err(millpond_log::Error::Full { .. }) => true,
-            result => result.map(|()| false).map_err(storage_error)?,
-        };
+        let is_full = make_room(shared, store)?;
         let segments = store.segments();
-        let plan = shared.locked(|state| {
-            state.run(|machine, cx| machine.set_disk_full(cx, is_full));
-            Ok(plan(state, &segments, is_full))
-        })?;
+        let plan = shared.locked(|state| Ok(plan(state, &segments, is_full)))?;
         // A removed file keeps its space until nothing maps it, so these handles are dropped first.
         drop(segments);
-        pace.is_urgent = is_full;
-        if !matches!(plan, Plan::Rest) {
+        if !is_full && !matches!(plan, Plan::Rest) {
             pace.wait_for_callers(shared)?;
         }
         match plan {
@@ -110,25 +102,42 @@ fn compact(shared: &Shared, store: &Store) -> Result<()> {
     }
 }
 
+/// Makes the journal's next segments, and returns whether the disk is too full for that.
+fn make_room(shared: &Shared, store: &Store) -> Result<bool> {
+    let room = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
+    let is_full = match store.prepare(room) {
+        Err(millpond_log::Error::Full { .. }) => true,
+        result => result.map(|()| false).map_err(storage_error)?,
+    };
+    shared.locked(|state| {
+        state.run(|machine, cx| machine.set_disk_full(cx, is_full));
+        Ok(is_full)
+    })
+}
+
 fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Plan {
     let usage = state.machine.usage();
     state.journal.measure(usage);
     let [sealed @ .., _active] = segments else { return Plan::Rest };
     let unneeded = sealed.iter().take_while(|old| usage.live_bytes_in(old.number()) == 0).count();
-    let going = &sealed[..if is_full { unneeded } else { unneeded.div_ceil(REMOVED_SHARE) }];
+    let going = &sealed[..if is_full { unneeded } else { unneeded.div_ceil(REMOVED_ONE_IN) }];
     if let Some(last) = going.last() {
         return Plan::RemoveBefore(last.number() + 1, going.iter().map(|it| it.used_bytes()).sum());
     }
     let live = usage.live_bytes();
     let slack = SLACK_SEGMENTS * state.journal.segment_bytes() as u64;
     let garbage = (state.journal.store().used_bytes() as u64).saturating_sub(live);
-    let tolerated =
-        if is_full { state.journal.garbage_worth_collecting() as u64 } else { u64::MAX };
+    // Copying starts early by as much as callers may write while all that is live is copied. So the
+    // garbage never grows much beyond the live data.
+    let mut tolerated = live - live / LEAD + slack;
+    if is_full {
+        tolerated = tolerated.min(state.journal.garbage_worth_collecting() as u64);
+    }
     match sealed.first() {
         // A deleted queue's messages count as live until the timer thread has freed them, so
         // copying waits. The compactor is woken when that is done.
         Some(_) if state.machine.is_freeing() => Plan::Rest,
-        Some(oldest) if garbage > tolerated.min(live + slack) => Plan::CopyForward(oldest.clone()),
+        Some(oldest) if garbage > tolerated => Plan::CopyForward(oldest.clone()),
         _ => Plan::Rest,
     }
 }
@@ -157,6 +166,9 @@ fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, pace: &mut Pa
         if left == 0 || step.is_empty() {
             return Ok(());
         }
-        pace.wait_for_callers(shared)?;
+        // A paced copy is slow, so the disk can fill during it.
+        if pace.is_ahead() && !make_room(shared, store)? {
+            pace.wait_for_callers(shared)?;
+        }
     }
 }

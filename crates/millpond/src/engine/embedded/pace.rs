@@ -11,7 +11,7 @@ use crate::Result;
 use crate::engine::stage;
 
 /// The bytes that compaction clears for each byte that callers write.
-const LEAD: i64 = 4;
+pub const LEAD: u64 = 4;
 /// How far compaction gets ahead of that before it pauses.
 const AHEAD_BYTES: i64 = 128 << 10;
 /// The length of a pause. Callers that write nothing during one are not waited for.
@@ -21,8 +21,7 @@ const MOST_PAUSES: usize = 500;
 
 #[derive(Default)]
 pub struct Pace {
-    /// Whether the disk is full, so that there is no time for pauses.
-    pub is_urgent: bool,
+    /// The bytes that compaction has cleared beyond what the callers' writes ask of it.
     ahead_by: i64,
     /// The bytes that have been copied since the last removal.
     copied: u64,
@@ -42,13 +41,17 @@ impl Pace {
         self.ahead_by += bytes.saturating_sub(std::mem::take(&mut self.copied)) as i64;
     }
 
+    pub fn is_ahead(&self) -> bool {
+        self.ahead_by >= AHEAD_BYTES
+    }
+
     /// Pauses for as long as compaction is ahead, and callers go on writing.
     pub fn wait_for_callers(&mut self, shared: &Shared) -> Result<()> {
         self.count_callers(shared)?;
         for _ in 0..MOST_PAUSES {
-            if self.ahead_by < AHEAD_BYTES {
+            if !self.is_ahead() {
                 return Ok(());
-            } else if self.is_urgent || stage::is_simulated() {
+            } else if stage::is_simulated() {
                 break;
             }
             std::thread::sleep(PAUSE);
@@ -65,7 +68,7 @@ impl Pace {
         let state = shared.state.lock();
         let appended = state.as_ref().ok_or_else(super::closed)?.journal.appended_bytes();
         let written = appended - self.seen.replace(appended).unwrap_or(appended);
-        self.ahead_by -= LEAD * written as i64;
+        self.ahead_by -= (LEAD * written) as i64;
         Ok(written)
     }
 }

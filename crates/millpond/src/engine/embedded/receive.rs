@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{Either, FutureExt};
 use millpond_core::Settlement;
 use millpond_core::internal::*;
 use millpond_log::raw::Position;
@@ -35,8 +34,8 @@ pub async fn receive(
     request: &Receive,
     mut stop: Stop<'_>,
 ) -> Result<Vec<Delivery>> {
-    let ReceiveParts { wait, may_wait_for_ever, .. } = *request.parts();
-    let deadline = (!wait.is_zero() && !may_wait_for_ever).then(|| stage::instant() + wait);
+    let deadline =
+        (!request.parts().wait.is_zero()).then(|| stage::instant() + request.parts().wait);
     let mut woken_by: Option<Arc<Notify>> = None;
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
@@ -54,10 +53,8 @@ pub async fn receive(
             ReceiveStep::Again => tokio::task::yield_now().await,
             ReceiveStep::Nothing => return Ok(Vec::new()),
             ReceiveStep::Wait(waiters) => {
-                let woken = match deadline {
-                    Some(deadline) => Either::Left(stage::wait_until(deadline, waiters.notified())),
-                    None => Either::Right(waiters.notified().map(|()| true)),
-                };
+                let deadline = deadline.expect("only a receive with a wait waits");
+                let woken = stage::wait_until(deadline, waiters.notified());
                 if unless(stop.as_mut(), woken).await != Some(true) {
                     return Ok(Vec::new());
                 }

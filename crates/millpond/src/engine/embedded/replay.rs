@@ -38,9 +38,12 @@ pub fn replay(segments: &[Arc<Segment>], policy: Policy) -> Result<Machine> {
 
 fn run_both(one: Sorting, other: Sorting) -> (Sorted, Sorted) {
     std::thread::scope(|scope| {
-        let thread = scope.spawn(one);
+        let thread = std::thread::Builder::new().spawn_scoped(scope, one);
         let sorted = other();
-        (thread.join().unwrap_or_else(|panic| resume_unwind(panic)), sorted)
+        match thread {
+            Ok(thread) => (thread.join().unwrap_or_else(|panic| resume_unwind(panic)), sorted),
+            Err(_) => (one(), sorted),
+        }
     })
 }
 
