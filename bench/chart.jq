@@ -1,10 +1,11 @@
-# Reads the results of run.sh's loads, and prints an SVG chart with a bar for each server under each load.
+# Reads the results of loads.sh, and prints an SVG chart with a bar for each server under each load.
+include "tables";
 
 def short: if . >= 10000 then "\(. / 1000 | round)k" else "\(. / 100 | round / 10)k" end;
 def text($x; $y; $more; $words): "<text x='\($x)' y='\($y)'\($more)>\($words | @html)</text>";
 
-{sync: "#0b6e75", native: "#0b6e75", flush: "#8fcfd3", syncing: "#57606a", lax: "#c4cad1"} as $colours
-| map(select($colours[.kind])) as $runs
+{sync: "#0b6e75", flush: "#8fcfd3", syncing: "#57606a", lax: "#c4cad1"} as $colours
+| (map(select($colours[.kind])) | group_by([.name, .load]) | map(.[0] + {msgs_per_sec: rate})) as $runs
 | [$runs[] | select(.load == "pipelined")] | sort_by(-.msgs_per_sec) | map(.name) as $names
 | ($names | length * 22 + 76) as $height
 | "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 910 \($height)' font-family='sans-serif' font-size='13' fill='#1f2328'>",

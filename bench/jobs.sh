@@ -1,27 +1,21 @@
 #!/usr/bin/env bash
 # Measures what it costs to keep finished jobs, to tie jobs together and to wait for them, and prints Markdown.
 #
-#   bench/jobs.sh [SCRATCH_DIR]      ROUNDS (9) sets the length, and ENGINE=postgres uses a private cluster. Linux only.
+#   bench/jobs.sh [SCRATCH_DIR]      ROUNDS (3) and RUN_SECONDS (2) set the length, and ENGINE=postgres uses a private cluster.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
 build
-cargo build --quiet --release --manifest-path "$bench/Cargo.toml" --package job-costs
+build_tool job-costs
 use_scratch "${1:-}"
 
-declare -A loads=(
-    [single]="--producers 1 --consumers 1 --window 1 --prefetch 64"
-    [crowd]="--producers 64 --consumers 16 --window 1 --prefetch 16"
-    [pipelined]="--producers 4 --consumers 4 --window 256"
-)
-
-place=$scratch/costs rounds_of_costs=5 seconds=1
+place=$scratch/costs rounds_of_costs=${ROUNDS:-3}
 if [[ ${ENGINE:-} == postgres ]]; then
     postgres=$bench/../scripts/postgres cluster=$(mktemp -d)
     "$postgres" install
     exec 3> >("$postgres" keep "$cluster")
     "$postgres" create "$cluster" $((port + 2)) 3>&-
-    place=postgres://app@127.0.0.1:$((port + 2))/app rounds_of_costs=1 seconds=2
+    place=postgres://app@127.0.0.1:$((port + 2))/app rounds_of_costs=1
     export MILLPOND_POSTGRES=$place
 fi
 
@@ -41,20 +35,20 @@ measure() {
     "$bench/peers.sh" stop "$scratch/server"
 }
 
-for ((round = 1; round <= ${ROUNDS:-9}; round++)); do
-    for load in "${!loads[@]}"; do
+for _ in $rounds; do
+    for load in single crowd pipelined; do
         measure "$load" unkept 0
         measure "$load" default 1000
         measure "$load" members 1000 --header bundle:all
     done
 done >"$scratch/runs.json"
 
-jq -rs '
-    def median($column): map(select(.column == $column).msgs_per_sec) | sort | .[length / 2 | floor];
-    def ratio(at): "\(.[at]) (\(.[at] / .[at - 1] * 100 | round / 100))";
-    "| jobs a second (ratio to the column before) | keep_last 0 | the default | as members |", "|---|---|---|---|",
-    (group_by(.load)[] | [.[0].load, median("unkept"), median("default"), median("members")]
-        | "| \(.[0]) | \(.[1]) | \(ratio(2)) | \(ratio(3)) |"), ""
-' "$scratch/runs.json"
+# shellcheck disable=SC2016 # These are jq's variables.
+tabulate '
+    def ratio(at): "\(.[at] | grouped) (\(.[at] / .[at - 1] | places(2)))";
+    table(["jobs a second (ratio to the column before)", "`keep_last` 0", "the default, 1000", "as members of one bundle"];
+        each(.load) as $load | map(select(.load == $load)) | [("unkept", "default", "members") as $column | map(select(.column == $column)) | rate]
+        | [$load, (.[0] | grouped), ratio(1), ratio(2)]), ""
+' <"$scratch/runs.json"
 clear_data
 "$bench/target/release/job-costs" "$place" "$rounds_of_costs"

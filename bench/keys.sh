@@ -16,9 +16,8 @@ measure() { load "${@:3}" | jq -c --arg row "$1" --arg column "$2" '. + {$row, $
 compare() {
     rm -rf "$scratch/server"
     start
-    measure "in batches of 256" "$1" --queue flow "${batches[@]}" --seconds 2 "${@:2}"
+    measure pipelined "$1" --queue flow "${batches[@]}" --seconds 2 "${@:2}"
     measure "sending a backlog of a million" "$1" --queue backlog --mode fill "${million[@]}" "${@:2}"
-    echo "$1: $(anonymous_mib) MiB with the backlog" >&2
     measure "draining it" "$1" --queue backlog --mode drain "${million[@]}"
     "$bench/peers.sh" stop "$scratch/server"
 }
@@ -29,20 +28,22 @@ pass_a_backlog() {
     start
     load --queue stuck --mode fill "${million[@]}" --keys 1 >/dev/null
     post stuck/receive '{"lease":"none"}' >/dev/null
-    measure "one at a time; against that, past a million behind one key" plain --queue empty --keys 2 --seconds 1
-    measure "one at a time; against that, past a million behind one key" keys --queue stuck --keys 2 --seconds 1
+    measure passing plain --queue empty --keys 2 --seconds 1
+    measure passing keys --queue stuck --keys 2 --seconds 1
     "$bench/peers.sh" stop "$scratch/server"
 }
 
-for ((round = 1; round <= ${ROUNDS:-3}; round++)); do
+for _ in $rounds; do
     compare plain
     compare keys --keys 100000
     pass_a_backlog
 done >"$scratch/runs.json"
 
-jq -rs '
-    def median($column): map(select(.column == $column).msgs_per_sec) | sort | .[length / 2 | floor];
-    "| jobs a second | without | with keys | ratio |", "|---|---|---|---|",
-    (group_by(.row)[] | [.[0].row, median("plain"), median("keys")]
-        | "| \(join(" | ")) | \(.[2] / .[1] * 100 | round / 100) |")
-' "$scratch/runs.json"
+# shellcheck disable=SC2016 # These are jq's variables.
+tabulate '
+    def rates($row): map(select(.row == $row)) | [("plain", "keys") as $column | map(select(.column == $column)) | rate];
+    table(["jobs a second", "without keys", "with 100,000 keys", "ratio"];
+        (each(.row) | select(. != "passing")) as $row | rates($row) | [$row, (.[] | grouped), (.[1] / .[0] | places(2))]),
+    "",
+    "While a million wait behind one key, jobs of other keys run, one at a time, at \(rates("passing") | .[1] / .[0] | places(2)) of their rate on an empty queue."
+' <"$scratch/runs.json"

@@ -3,7 +3,7 @@
 #
 #   bench/logins.sh [SCRATCH_DIR]
 #
-# RUN_SECONDS (1) and ROUNDS (9) set the length.
+# ROUNDS (3) and RUN_SECONDS (2) set the length.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
@@ -11,11 +11,8 @@ build
 use_scratch "${1:-}"
 touch "$scratch/open.toml"
 echo secret | "$MILLPOND" user add ada --role worker --queues 'q*' --config "$scratch/users.toml" 2>/dev/null
+declare -A names=([millpond]="native API" [stomp]=STOMP)
 declare -A logins=([open]="" [users]="--login|ada:secret|--auth|Basic $(printf ada:secret | base64)")
-declare -A loads=(
-    [crowd]="--producers 64 --consumers 16 --window 1 --prefetch 16"
-    [pipelined]="--producers 4 --consumers 4 --window 256"
-)
 
 # measure SERVER PROTOCOL LOAD CONFIG: runs one load on a new server, and prints its CPU time per job as JSON.
 measure() {
@@ -25,18 +22,20 @@ measure() {
     rm -rf "$scratch/server"
     MILLPOND_CONFIG=$scratch/$4.toml "$bench/peers.sh" start "$1" durable "$port" "$scratch/server" >/dev/null
     "$QLOAD" "$2" --port "$port" "${login[@]}" "${flags[@]}" --wait 30 --seconds 0.3 >/dev/null
-    "$QLOAD" "$2" --port "$port" "${login[@]}" "${flags[@]}" --seconds "${RUN_SECONDS:-1}" --server-pid "$(pid)" |
-        jq -c --arg row "$2, $3" --arg config "$4" '{$row, $config, cpu: .server_cpu_us_per_msg}'
+    "$QLOAD" "$2" --port "$port" "${login[@]}" "${flags[@]}" --seconds "$seconds" --server-pid "$(pid)" |
+        jq -c --arg row "${names[$2]}, $3" --arg config "$4" '{$row, $config, cpu: .server_cpu_us_per_msg}'
     "$bench/peers.sh" stop "$scratch/server"
 }
 
-for ((round = 1; round <= ${ROUNDS:-9}; round++)); do
+for _ in $rounds; do
     for load in crowd pipelined; do
         for config in open users; do measure millpond millpond $load $config; done
         for config in open users; do measure millpond-stomp stomp $load $config; done
     done
-done | jq -rs '
-    def median($config): map(select(.config == $config).cpu) | sort | .[length / 2 | floor];
-    "| server µs a job | no users | with a login | ratio |", "|---|---|---|---|",
-    (group_by(.row)[] | [.[0].row, median("open"), median("users"), (median("users") / median("open") * 100 | round / 100)]
-        | "| \(map(tostring) | join(" | ")) |")'
+done >"$scratch/runs.json"
+# shellcheck disable=SC2016 # These are jq's variables.
+tabulate '
+    table(["the server'\''s µs of CPU a job", "no users", "with a login", "ratio"];
+        each(.row) as $row | map(select(.row == $row)) | [("open", "users") as $config | map(select(.config == $config)) | median(.cpu)]
+        | [$row, (.[] | places(1)), (.[1] / .[0] | places(2))])
+' <"$scratch/runs.json"

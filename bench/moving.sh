@@ -15,10 +15,10 @@ seq -f '%0100.0f' "$count" >"$scratch/lines"
 # measure LABEL ARGUMENT...: runs millpond with the arguments, and prints a table row with its rate and peak memory.
 measure() {
     /usr/bin/time -o "$scratch/time" -f '%e %M' "$MILLPOND" "${@:2}" >/dev/null
-    awk -v label="$1" -v count="$count" '{ printf "| %s | %.0f | %.0f |\n", label, count / $1, $2 / 1024 }' "$scratch/time"
+    tabulate "[\"$1\", ($count / .[0], .[1] / 1024 | grouped)] | row" <"$scratch/time"
 }
 
-echo "| $count lines of 100 bytes | lines a second | the client's peak MiB |"
+echo "| | lines a second | the client's peak MiB |"
 echo "|---|---|---|"
 measure "send --lines, to a directory" send q --lines "$scratch/lines" --url "$scratch/one" 2>/dev/null
 measure "export, from there" export "$scratch/export" --url "$scratch/one"
@@ -33,4 +33,4 @@ snapshot=$(curl -s -o /dev/null -w '%{time_starttransfer}' "$MILLPOND_URL/api/ex
 "$MILLPOND" queue delete q --yes >/dev/null
 measure "import, to a server" import "$scratch/export"
 echo
-echo "The snapshot took at most $snapshot s."
+echo "The export's snapshot held up the server's other calls for at most $(jq '. * 1000 | ceil' <<<"$snapshot") ms."

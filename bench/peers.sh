@@ -7,7 +7,7 @@
 #
 # NAME             MODE durable                 MODE fast
 # beanstalkd       binlog, fsync always         binlog, fsync every 50 ms (default)
-# redis            AOF, appendfsync always      AOF, appendfsync everysec (default)
+# redis, valkey    AOF, appendfsync always      AOF, appendfsync everysec (default)
 # nats             sync_interval always (2.10+) file store, default sync
 # rabbitmq         classic queue, persistent    classic queue, transient messages
 # rabbitmq-quorum  quorum queue                 -
@@ -15,7 +15,7 @@
 # tlq              -                            memory only
 # millpond         sync                         --memory
 # millpond-stomp   sync                         --memory
-# nothing          -                            only hands jobs on
+# relay            only syncs and hands jobs on -
 #
 # millpond also has the MODE flush.
 #
@@ -23,8 +23,8 @@
 # RabbitMQ also takes PORT+1 (distribution) and PORT+2 (epmd), and millpond-stomp PORT+1 (HTTP).
 # TLQ binds every interface, so it starts only where loopback is the only one up:
 #   unshare -n bash -c 'ip link set lo up; peers.sh start tlq fast PORT DIR; ...'
-# MILLPOND, QLOAD, NATS_SERVER, TLQ, RABBITMQ_SERVER and PG_BIN override where the
-# programs are looked for; the defaults suit Debian's packages.
+# MILLPOND, RELAY, REDIS, VALKEY, NATS_SERVER, TLQ, RABBITMQ_SERVER and PG_BIN override
+# where the programs are looked for; the defaults suit Debian's packages.
 set -euo pipefail
 
 die() { echo "peers.sh: $*" >&2; exit 1; }
@@ -64,10 +64,12 @@ start_beanstalkd() {
 }
 
 start_redis() {
-    spawn pid redis-server --bind 127.0.0.1 --port "$port" --dir data --save '' \
+    spawn pid "${1:-${REDIS:-redis-server}}" --bind 127.0.0.1 --port "$port" --dir data --save '' \
         --appendonly yes --appendfsync "$(by_mode always everysec)"
     args="redis --port $port"
 }
+
+start_valkey() { start_redis "${VALKEY:-valkey-server}"; }
 
 start_nats() {
     local server=${NATS_SERVER:-nats-server}
@@ -148,8 +150,9 @@ start_millpond-stomp() {
     args="stomp --port $port"
 }
 
-start_nothing() {
-    spawn pid "${QLOAD:-qload}" nothing --port "$port"
+start_relay() {
+    [[ $mode == durable ]] || die "the relay has no fast mode"
+    spawn pid "${RELAY:-relay}" "$port" data/journal
     args="stomp --port $port"
 }
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs millpond beside pgmq on one private cluster with PostgreSQL's default settings, and prints Markdown.
 #
-#   bench/postgres.sh      RUN_SECONDS (10) and ROUNDS (3) set the length. Linux only.
+#   bench/postgres.sh      RUN_SECONDS (5) and ROUNDS (3) set the length. Linux only.
 #
 # The cluster is under TMPDIR, which has to be on the disk that you want to measure.
 set -euo pipefail
@@ -15,7 +15,7 @@ dir=$(mktemp -d)
 exec 3> >("$postgres" keep "$dir")
 "$postgres" create "$dir" $((port + 1)) 3>&-
 url=postgres://app@127.0.0.1:$((port + 1))/app
-seconds=${RUN_SECONDS:-10}
+seconds=${RUN_SECONDS:-5}
 body=\"$(printf '%0254d' 0)\"
 
 sql() { "$postgres" psql "$url" --no-align --tuples-only -c 'set client_min_messages = error' -c "$1"; }
@@ -52,7 +52,7 @@ beside_pgmq() {
 }
 
 through_a_server() {
-    local row="the crowd through one server; pgmq singly, 64 clients" server
+    local row="the crowd through one server, against pgmq singly from 64 clients" server
     reset_database
     print_rate "$row" against "$(rate pgmq 1 64 --time "$seconds")"
     "$MILLPOND" serve --postgres "$url" --http "$port" --stomp off >/dev/null 3>&- &
@@ -68,7 +68,7 @@ from_backlogs() {
         sql "select count(*) from generate_series(1, $count / 1000) n,
             millpond.send_batch('jobs', array_fill(n::text || '$body', '{1000}'))" >/dev/null
         "$postgres" psql "${url/app@/postgres@}" -c 'vacuum analyze' -c checkpoint
-        print_rate "singly from a backlog of a million; against that, of a thousand" "$column" "$(rate millpond 1 8 --time 5)"
+        print_rate "singly from a backlog of a million, against one of a thousand" "$column" "$(rate millpond 1 8 --time 5)"
         column=millpond
     done
 }
@@ -76,7 +76,7 @@ from_backlogs() {
 # under_a_snapshot BATCH CLIENTS: runs 100,000 jobs in ten parts while an old transaction stays open, and prints the
 # rates of the first and last parts.
 under_a_snapshot() {
-    local tenth rates=() row="under an old snapshot, in batches of $1: the last tenth; against that, the first"
+    local tenth rates=() row="under an old snapshot, in batches of $1: the last tenth, against the first"
     reset_database
     coproc holder { "$postgres" psql "$url" --tuples-only --no-align; }
     echo 'begin isolation level repeatable read; select pg_current_xact_id();' >&"${holder[1]}"
@@ -87,14 +87,13 @@ under_a_snapshot() {
     print_rate "$row" millpond "${rates[9]}"
 }
 
-for ((round = 1; round <= ${ROUNDS:-3}; round++)); do
-    echo "round $round" >&2
-    beside_pgmq "SQL, singly, 8 clients" 1 8
-    beside_pgmq "SQL, batches of 100, 4 clients" 100 4
+# shellcheck disable=SC2016 # These are jq's variables.
+compare='table(["jobs a second", "millpond", "against", "ratio"];
+    each(.row) as $row | map(select(.row == $row)) | [("millpond", "against") as $column | map(select(.column == $column)) | median(.rate)]
+    | [$row, (.[] | grouped), (.[0] / .[1] | places(2))])'
+for round in $rounds; do
+    beside_pgmq "SQL, singly, 8 clients, against pgmq" 1 8
+    beside_pgmq "SQL, batches of 100, 4 clients, against pgmq" 100 4
     through_a_server
     ((round > 1)) || { from_backlogs && under_a_snapshot 100 4 && under_a_snapshot 1 8; }
-done | jq -rs '
-    def median($column): map(select(.column == $column).rate) | sort | .[length / 2 | floor];
-    "| jobs a second | millpond | against | ratio |", "|---|---|---|---|",
-    (group_by(.row)[] | [.[0].row, median("millpond"), median("against")]
-        | "| \(join(" | ")) | \(.[1] / .[2] * 100 | round / 100) |")'
+done | tabulate "$compare"

@@ -2,12 +2,12 @@
 # Measures the Python package beside Celery and Dramatiq, and prints Markdown. millpond syncs, and Redis keeps nothing on
 # disk.
 #
-#   bench/python.sh [SCRATCH_DIR]      ROUNDS (5) sets the length. Linux only.
+#   bench/python.sh [SCRATCH_DIR]      ROUNDS (3) sets the length. Linux only.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
 build
-need redis-server redis-server
+need_redis
 use_scratch "${1:-}"
 
 venv=$bench/target/python
@@ -19,6 +19,5 @@ start_redis
 export MILLPOND_URL=http://127.0.0.1:$port PYTHONDONTWRITEBYTECODE=1
 "$venv/bin/python" "$bench/python/compare.py"
 echo
-"$venv/bin/python" --version
-redis-server --version | cut -d' ' -f1-3
-"$venv/bin/pip" list --disable-pip-version-check | grep -iE '^(celery|dramatiq) '
+peers=$("$venv/bin/pip" list --disable-pip-version-check | awk '/^(celery|dramatiq) / { printf "%s %s, ", $1, $2 }')
+echo "On Python $(version_of "$venv/bin/python"), with ${peers}and Redis $(version_of "$REDIS")."

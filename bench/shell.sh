@@ -22,7 +22,7 @@ median() { jq --slurp 'sort | .[length / 2 | floor]' "$scratch/$1"; }
 echo "| at once | \`millpond run\`, s | \`xargs -P\`, s | millpond's time is | GNU parallel, s | millpond's time is |"
 echo '|---|---|---|---|---|---|'
 for jobs in ${JOBS:-2 8}; do
-    for _ in $(seq "${ROUNDS:-3}"); do
+    for _ in $rounds; do
         time_into "ours-$jobs" "$MILLPOND" run -j "$jobs" -- true
         time_into "xargs-$jobs" xargs -P "$jobs" -n 1 true
         time_into "parallel-$jobs" parallel --will-cite -j "$jobs" true
@@ -31,5 +31,4 @@ for jobs in ${JOBS:-2 8}; do
         'BEGIN { printf "| %d | %.1f | %.1f | %.2f× | %.1f | %.2f× |\n", jobs, ours, xargs, ours / xargs, parallel, ours / parallel }'
 done
 echo
-xargs --version | sed -n 1p
-parallel --version | sed -n 1p
+echo "With xargs $(version_of xargs) and GNU parallel $(version_of parallel)."

@@ -15,7 +15,7 @@ import on_dramatiq
 import on_millpond
 
 TEXT = "x" * 256
-ROUNDS = int(os.environ.get("ROUNDS", "5"))
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 SENDS = 5000
 # Each worker gets a backlog of a few seconds' work.
 BACKLOG = 100_000

@@ -7,7 +7,7 @@ import { setTimeout } from "node:timers/promises";
 
 import { LIBRARIES } from "./libraries.js";
 
-const ROUNDS = Number(process.env.ROUNDS ?? 5);
+const ROUNDS = Number(process.env.ROUNDS ?? 3);
 /** The fastest worker needs some seconds for this, so that its time is not mostly that of warming up. */
 const BACKLOG = 400_000;
 const BULK = 1000;

@@ -8,7 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Server, launch, open } from "./harness.js";
 
 const ROUNDS = 5;
-const WATCH_MS = 20_000;
+const WATCH_MS = 10_000;
 const browser = await launch();
 const server = await new Server().start(...process.argv.slice(2));
 const jobs = (count) => Array(count).fill({ body: "x".repeat(256) });
@@ -40,16 +40,17 @@ function timeReady() {
   }).observe(document, { subtree: true, childList: true, attributes: true });
 }
 
-console.log("| page | ready in ms | open, % of a core |\n|---|---|---|");
-for (const place of [
-  "",
-  "queues/large",
-  "queues/large?error=none",
-  "queues/large/jobs/last",
-  "topics",
-  "topics/topic-1",
-  "schedules",
-]) {
+const PAGES = {
+  "the queues": "",
+  "a queue of 900,000": "queues/large",
+  "a search that goes through it all": "queues/large?error=none",
+  "its last job": "queues/large/jobs/last",
+  "100 topics": "topics",
+  "a topic": "topics/topic-1",
+  "100 schedules": "schedules",
+};
+console.log("| page | ready in ms | the server, while it is open: % of a core |\n|---|---|---|");
+for (const [name, place] of Object.entries(PAGES)) {
   const page = await open(browser, server, `#/${place}`);
   const times = [];
   await page.addInitScript(timeReady);
@@ -64,7 +65,7 @@ for (const place of [
   clearInterval(changing);
   const median = times.sort((a, b) => a - b)[ROUNDS >> 1];
   const share = ((cpuMs() - before) / WATCH_MS) * 100;
-  console.log(`| \`#/${place}\` | ${median.toFixed(0)} | ${share.toFixed(2)} |`, ...page.errors);
+  console.log(`| ${name} | ${median.toFixed(0)} | ${share.toFixed(1)} |`, ...page.errors);
   await page.close();
 }
 await browser.close();

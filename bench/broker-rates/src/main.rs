@@ -8,9 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use disk_limits::Space;
-use millpond::internals::BrokerInternals;
 use millpond::{Broker, Outcome, Receive};
-use millpond_core::operations::ShowStorage;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -71,13 +69,11 @@ async fn measure_jobs(dir: &Path, duration: Duration) {
     let done: usize = tasks.join_all().await.into_iter().sum();
     let seconds = began.elapsed().as_secs_f64();
     let bytes = bytes_written() - before;
-    let syncs = broker.call(ShowStorage::new()).await.unwrap().syncs.unwrap().count();
     println!(
-        r#"{{"msgs_per_sec":{:.0},"bytes_per_sec":{:.0},"bytes_per_job":{},"bytes_per_sync":{}}}"#,
+        r#"{{"msgs_per_sec":{:.0},"bytes_per_sec":{:.0},"bytes_per_job":{}}}"#,
         done as f64 / seconds,
         bytes as f64 / seconds,
         bytes.div_ceil(done as u64),
-        bytes / syncs
     );
     broker.close().await.unwrap();
     std::fs::remove_dir_all(dir).unwrap();

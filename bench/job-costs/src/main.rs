@@ -48,7 +48,8 @@ async fn main() {
         let column = |at: usize, share| percentile(runs.iter().map(|run| run[at]).collect(), share);
         let [cost, lock, sync] =
             [column(0, 50), column(1, 100), column(2, 100)].map(|time| time.as_secs_f64() * 1e3);
-        println!("| {kind:?} | {count} | {:.2} | {lock:.1} | {sync:.1} |", cost * 1e3);
+        let kind = format!("{kind:?}").to_lowercase();
+        println!("| {kind} | {count} | {:.1} | {lock:.1} | {sync:.1} |", cost * 1e3);
     }
     let broker = Broker::open(place).await.unwrap();
     measure_waiting(&broker).await;
@@ -140,7 +141,8 @@ async fn measure_waiting(broker: &Broker) {
     tokio::time::sleep(Duration::from_secs(2)).await;
     let before = cpu_time();
     tokio::time::sleep(Duration::from_secs(10)).await;
-    println!("\n10,000 waiting callers: {:?} of CPU in 10 s", cpu_time() - before);
+    println!("\n| 10,000 callers that wait for a job's end | ms |\n|---|---|");
+    println!("| the broker's CPU time in 10 s | {} |", (cpu_time() - before).as_millis());
 
     let mut delays = Vec::new();
     while let Some(job) = broker.receive("jobs", Receive::new()).await.unwrap().pop() {
@@ -150,8 +152,10 @@ async fn measure_waiting(broker: &Broker) {
         delays.push(began.elapsed());
         assert!(ended.state == State::Done && ended.result().is_some());
     }
-    let [median, high, worst] = [50, 99, 100].map(|share| percentile(delays.clone(), share));
-    println!("from the ack's start to the result: {median:?}, 99% {high:?}, worst {worst:?}");
+    for (name, share) in [("median", 50), ("99th percentile", 99), ("slowest", 100)] {
+        let millis = percentile(delays.clone(), share).as_secs_f64() * 1e3;
+        println!("| from the start of the ack to the result: {name} | {millis:.2} |");
+    }
 }
 
 fn percentile(mut times: Vec<Duration>, share: usize) -> Duration {

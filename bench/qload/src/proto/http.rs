@@ -20,18 +20,8 @@ pub fn post(out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
 
 /// Returns the body and total length of the first response, or `None` if it is incomplete.
 pub fn response(input: &[u8]) -> Result<Option<(&str, usize)>> {
-    let Some((status, json, length)) = message(input)? else { return Ok(None) };
-    if !status.starts_with("HTTP/1.1 2") {
-        return Err(format!("{status}: {json}").into());
-    }
-    Ok(Some((json, length)))
-}
-
-/// Parses the first request or response in `input`. Returns its first line, body and total length,
-/// or `None` if it is incomplete.
-pub fn message(input: &[u8]) -> Result<Option<(&str, &str, usize)>> {
     let mut c = Cursor::new(input);
-    let Some(first) = c.line() else { return Ok(None) };
+    let Some(status) = c.line() else { return Ok(None) };
     let mut length = None;
     loop {
         let Some(header) = c.line() else { return Ok(None) };
@@ -40,9 +30,13 @@ pub fn message(input: &[u8]) -> Result<Option<(&str, &str, usize)>> {
             length = Some(value.trim().parse()?);
         }
     }
-    let length = length.ok_or("a message without Content-Length")?;
+    let length = length.ok_or("a response without Content-Length")?;
     let Some(json) = c.take(length, 0) else { return Ok(None) };
-    Ok(Some((first, std::str::from_utf8(json)?, c.at)))
+    let json = std::str::from_utf8(json)?;
+    if !status.starts_with("HTTP/1.1 2") {
+        return Err(format!("{status}: {json}").into());
+    }
+    Ok(Some((json, c.at)))
 }
 
 /// Returns each string that follows `prefix` in compact JSON. It does not unescape them, which
