@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs millpond beside pgmq on one private cluster with PostgreSQL's default settings, and prints Markdown.
 #
-#   bench/postgres.sh      RUN_SECONDS (5) and ROUNDS (3) set the length. Linux only.
+#   bench/postgres.sh      RUN_SECONDS (2) and ROUNDS (3) set the length. Linux only.
 #
 # The cluster is under TMPDIR, which has to be on the disk that you want to measure.
 set -euo pipefail
@@ -15,7 +15,6 @@ dir=$(mktemp -d)
 exec 3> >("$postgres" keep "$dir")
 "$postgres" create "$dir" $((port + 1)) 3>&-
 url=postgres://app@127.0.0.1:$((port + 1))/app
-seconds=${RUN_SECONDS:-5}
 body=\"$(printf '%0254d' 0)\"
 
 sql() { "$postgres" psql "$url" --no-align --tuples-only -c 'set client_min_messages = error' -c "$1"; }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures `millpond run` beside xargs and GNU parallel, and prints Markdown. Each runs `true` for 10,000 items.
 #
-#   bench/shell.sh [SCRATCH_DIR]      ROUNDS (3) sets the length, and JOBS ("2 8") how many run at once.
+#   bench/shell.sh [SCRATCH_DIR]      ROUNDS (3) sets the length, and JOBS (8) how many run at once.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
@@ -21,7 +21,7 @@ median() { jq --slurp 'sort | .[length / 2 | floor]' "$scratch/$1"; }
 
 echo "| at once | \`millpond run\`, s | \`xargs -P\`, s | millpond's time is | GNU parallel, s | millpond's time is |"
 echo '|---|---|---|---|---|---|'
-for jobs in ${JOBS:-2 8}; do
+for jobs in ${JOBS:-8}; do
     for _ in $rounds; do
         time_into "ours-$jobs" "$MILLPOND" run -j "$jobs" -- true
         time_into "xargs-$jobs" xargs -P "$jobs" -n 1 true

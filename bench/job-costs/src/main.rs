@@ -28,13 +28,15 @@ async fn main() {
         panic!("usage: job-costs PLACE ROUNDS");
     };
     assert!(!Path::new(place).exists(), "{place} must not exist yet");
+    // A million jobs take minutes on PostgreSQL.
+    let many = if place.starts_with("postgres://") { 100_000 } else { 1_000_000 };
     let rows = [
         (Kind::Plain, 1000),
         (Kind::Members, 1000),
         (Kind::Followers, 1000),
-        (Kind::Followers, 100_000),
-        (Kind::Plain, 1_000_000),
-        (Kind::Members, 1_000_000),
+        (Kind::Followers, many / 10),
+        (Kind::Plain, many),
+        (Kind::Members, many),
     ];
     let mut runs = rows.map(|_| Vec::new());
     for round in 0..rounds.parse().expect("ROUNDS is a number") {
