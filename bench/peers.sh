@@ -166,13 +166,15 @@ start/5)
     ! alive pid || die "a server is already running in $dir"
     ! listening "$port" || die "port $port is taken"
     "start_$name"
-    until listening "$port"; do
-        if ! alive pid || ((SECONDS > 300)); then
+    # Restarts are timed through this loop, so it seldom runs `ss` or `alive`, which take a core from the server.
+    tries=0
+    until { : <"/dev/tcp/127.0.0.1/$port"; } 2>/dev/null; do
+        if ((++tries % 50 == 0)) && { ! alive pid || ((SECONDS > 300)); }; then
             end pid KILL
             end epmd.pid TERM
             die "$name did not start; see $dir/log"
         fi
-        if ((SECONDS < 2)); then sleep 0.01; else sleep 0.1; fi
+        sleep 0.01
     done
     echo "$args"
     ;;

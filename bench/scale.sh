@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures a large backlog, many queues, large bodies and a `Broker` in process, and prints Markdown.
+# Measures a large backlog, many queues, a busy machine, large bodies and a `Broker` in process, and prints Markdown.
 #
 #   bench/scale.sh [SCRATCH_DIR]      ROUNDS (3) and RUN_SECONDS (2) set the length.
 set -euo pipefail
@@ -26,6 +26,13 @@ restart() {
     post pipelined/release "{\"receipts\":[$receipt]}" >/dev/null
 }
 
+# beside_busy_processes COMMAND...: runs the command while each core also has a process that never sleeps.
+beside_busy_processes() (
+    trap 'jobs -p | xargs kill' EXIT
+    for _ in $(seq "$(nproc)"); do (while :; do :; done) & done
+    "$@"
+)
+
 backlog() {
     local sent=$count run
     start_fresh "millpond durable" millpond
@@ -46,6 +53,7 @@ shapes() {
     local run
     start_fresh "millpond-stomp durable" stomp
     run_load one-stomp crowd
+    beside_busy_processes run_load busy-stomp crowd
     drive --queue crowd --queues 10000 --producers 4 --consumers 16 --window 256 --count 20000 >/dev/null
     run_load many-stomp crowd --queues 10000
     run_load large large
@@ -72,6 +80,7 @@ tabulate '
         rates("ten million waiting: pipelined, native API"; "backlog"; "empty"; "on a queue that starts empty"),
         rates("10,000 queues: pipelined, native API"; "many"; "one"; "on one"),
         rates("10,000 queues: crowd, STOMP"; "many-stomp"; "one-stomp"; "on one"),
+        rates("a busy process on each core: crowd, STOMP"; "busy-stomp"; "one-stomp"; "without them"),
         compare("64 KiB bodies, STOMP"; "MB/s"; named("large") | rate * 65536 / 1e6; megabytes("bare-large"); "for bare writes of 4 MiB"),
         compare("`Broker` in process, at \(named("process") | rate | grouped) jobs/s"; "MB/s"; megabytes("process"); megabytes("bare-batch"); "for bare writes of one batch")),
     "",

@@ -168,7 +168,7 @@ impl Machine {
 
     fn queue_or_unnamed(&mut self, number: QueueNumber) -> &mut QueueState {
         self.next_queue = self.next_queue.max(QueueNumber(number.0.saturating_add(1)));
-        self.queues.entry(number).or_insert_with(|| QueueState::unnamed(number))
+        self.queues.entry(number).or_insert_with(|| QueueState::unnamed(number).into())
     }
 
     #[inline(always)]

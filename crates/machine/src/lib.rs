@@ -95,7 +95,8 @@ pub struct Machine {
     last_cause: LastCause,
     last_extra: LastExtra,
     chosen_ids: ChosenIds,
-    queues: HashMap<QueueNumber, QueueState>,
+    /// The states are boxed, since they are large and up to half of the table is empty.
+    queues: HashMap<QueueNumber, Box<QueueState>>,
     names: Names,
     /// Whether the queues' indexes are kept up to date. It is false during a [`Replay`].
     has_indexes: bool,

@@ -228,7 +228,7 @@ impl Machine {
         let Windows { by_owner, ends, latest, .. } = &mut self.windows;
         *ends = by_owner.iter().map(|(owner, window)| (window.end, *owner)).collect();
         *latest = now;
-        let has_rate = |queue: &&QueueState| {
+        let has_rate = |queue: &QueueState| {
             queue.settings.rate.finite().or(queue.settings.key_rate.finite()).is_some()
         };
         let rated = self.queues.iter().filter(|(_, queue)| has_rate(queue));

@@ -32,8 +32,12 @@ enum Deadline {
 impl Machine {
     /// Returns when to call [`Machine::tick`] next. The time can be too early, but never too late.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        let has_notes = self.bundles.need_review() || self.has_leaving_jobs();
-        if has_notes || self.is_freeing() || self.waits.is_rewinding() {
+        if self.is_freeing() { Some(Timestamp::default()) } else { self.next_urgent_deadline() }
+    }
+
+    /// Does what [`Self::next_deadline`] does, but leaves out the freeing of what has been deleted.
+    pub fn next_urgent_deadline(&self) -> Option<Timestamp> {
+        if self.bundles.need_review() || self.has_leaving_jobs() || self.waits.is_rewinding() {
             return Some(Timestamp::default());
         }
         let queues = self.timers.first().map(|(time, _)| *time);

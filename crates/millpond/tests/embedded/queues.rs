@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use millpond::internals::*;
 use millpond::*;
+use millpond_core::operations::ShowStorage;
 use millpond_log::disk::UnreliableDisk;
+use tokio::task::JoinSet;
 
 use crate::{KIB, YEAR, eventually, open, open_with};
 
@@ -273,6 +275,44 @@ async fn endless_retries_and_purged_backlogs_give_their_space_back() {
     let broker = open(&disk, SEGMENT, Durability::Sync).await;
     assert_eq!(bodies(&broker, Q).await, jobs);
     assert_eq!(broker.receive(Q, Receive::new()).await.unwrap()[0].attempt, 1001);
+}
+
+/// Callers write on while the live data is copied. So if copying began only once the garbage equals
+/// that data, the journal would outgrow twice its size.
+#[tokio::test(flavor = "multi_thread")]
+async fn copying_begins_before_the_garbage_equals_the_live_data() {
+    let disk = UnreliableDisk::new(1 << 30);
+    let broker = open(&disk, 256 * KIB, Durability::Flush).await;
+    for (queue, batches) in [("stays", 200), ("goes", 180)] {
+        for _ in 0..batches {
+            broker.send_batch(queue, vec![vec![0; 10 * KIB]; 6]).await.unwrap();
+        }
+    }
+    let before = disk.used_bytes();
+    broker.purge("goes", Purge::All).await.unwrap();
+    eventually("space comes back", async || disk.used_bytes() < before - 512 * KIB).await;
+}
+
+#[tokio::test]
+async fn in_a_server_the_calls_of_all_ready_tasks_share_a_sync() {
+    let disk = UnreliableDisk::new(1 << 30);
+    let broker = open_with(with_quick_syncs(), &disk, 16 << 20, Durability::Sync).await;
+    let syncs = async || broker.call(ShowStorage::new()).await.unwrap().syncs.unwrap().count();
+    // This is too large for a quick sync, so the next one is the committer thread's.
+    broker.send(Q, vec![0; 20 * KIB]).await.unwrap();
+    let before = syncs().await;
+    let mut sends = JoinSet::new();
+    for _ in 0..20 {
+        let broker = broker.clone();
+        sends.spawn(async move {
+            // This stands for a task's work, during which that thread could begin a sync.
+            std::thread::sleep(Duration::from_millis(2));
+            broker.send(Q, vec![0; KIB]).await.unwrap()
+        });
+    }
+    sends.join_all().await;
+    // One more can come from the background, if the compactor has written.
+    assert!(syncs().await - before <= 2);
 }
 
 #[derive(Default)]

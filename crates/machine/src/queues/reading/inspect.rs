@@ -29,7 +29,7 @@ impl Machine {
     pub(crate) fn users_queues(&self, after: Option<&str>) -> impl Iterator<Item = &QueueState> {
         let names =
             self.names.in_order().range::<str, _>((Excluded(after.unwrap_or_default()), Unbounded));
-        names.map(|(_, number)| &self.queues[number])
+        names.map(|(_, number)| &*self.queues[number])
     }
 
     pub fn queues(&self, after: Option<&str>, limit: usize) -> Page<Queue> {

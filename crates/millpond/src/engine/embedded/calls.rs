@@ -15,8 +15,8 @@ use tokio::sync::Notify;
 
 use super::bodies::Bodies;
 use super::committer::Waiter;
+use super::receive::receive;
 use super::shared::Shared;
-use super::stalled_receive::receive_with_time_left;
 use super::{Embedded, blocking, dead_letters};
 use crate::engine::shared_rules::check_bodies;
 use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop, Unconfirmed};
@@ -117,7 +117,7 @@ impl Engine for Embedded {
         request: Receive,
         stop: Stop<'_>,
     ) -> Result<Vec<Delivery>> {
-        receive_with_time_left(self.shared(), queue, &request, stop).await
+        receive(self.shared(), queue, &request, stop).await
     }
 
     async fn settle(

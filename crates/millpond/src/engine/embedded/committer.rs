@@ -1,18 +1,20 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that
 //! sync shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
-//! A server takes part through [a task of its own](super::quick). That task runs the small, fast
-//! syncs itself, and answers the callers of the others, so that a sync wakes the server only once.
+//! In a server, [a task of its own](super::quick) begins each sync, once the other tasks that are
+//! ready have run. It runs the small, fast syncs itself, and orders the others from the thread. It
+//! also answers the callers, so that a sync wakes the server only once.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar};
 use std::time::{Duration, Instant};
 
 use millpond_core::vitals::{Histogram, SYNC_BOUNDS};
 use millpond_log::raw::{Position, Store};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+use super::lock::{self, Lock};
 use super::{closed, storage_error};
 use crate::engine::{Confirmation, stage};
 use crate::{Durability, Result};
@@ -48,7 +50,7 @@ pub struct Committer {
     synced: AtomicU64,
     /// Whether there may be something to sync or to record in the manifest. Writers set it.
     is_active: AtomicBool,
-    waiting: Mutex<WaitList>,
+    waiting: Lock<WaitList>,
     wakeup: Condvar,
     sync_times: Mutex<Histogram>,
     /// When the running sync began, if callers wait for it.
@@ -62,8 +64,10 @@ struct WaitList {
     /// The furthest position that any caller has waited for. While it is not synced, the server's
     /// task or the thread has been told, and will look here again before it sleeps.
     wanted: Position,
-    /// Whether the next sync is left to the server's task, and not to the thread.
-    is_servers_turn: bool,
+    /// Whether the server's task has ordered a sync from the thread, which has not ended yet.
+    is_ordered: bool,
+    /// Whether the last sync was small and fast, so that the next is likely to be too.
+    was_quick: bool,
     is_stopped: bool,
 }
 
@@ -77,7 +81,7 @@ impl Committer {
             server,
             synced: store.synced().0.into(),
             is_active: false.into(),
-            waiting: Mutex::default(),
+            waiting: Lock::default(),
             wakeup: Condvar::new(),
             sync_times: Mutex::default(),
             syncing_since: Mutex::default(),
@@ -109,29 +113,32 @@ impl Committer {
         waiting.waiters[waiter as usize].push((end, sender));
         let is_first = waiting.wanted <= synced;
         waiting.wanted = waiting.wanted.max(end);
-        let server = self.server.as_ref().filter(|_| waiting.is_servers_turn);
         drop(waiting);
-        match server {
+        match &self.server {
             _ if !is_first => {}
             Some(server) => server.notify_one(),
-            None => _ = self.wakeup.notify_one(),
+            None => self.wakeup.notify_one(),
         }
         Ok(Confirmation::new(end.0, answer))
     }
 
-    /// Returns whether the server's task is to run [`Self::sync_for_waiters`] now. If the sync has
-    /// grown too large for that, this gives it to the thread instead.
-    pub fn wants_quick_sync(&self) -> bool {
+    /// Returns whether callers wait, and the server's task has yet to begin a sync for them.
+    pub fn is_sync_due(&self) -> bool {
+        let waiting = self.waiting.lock();
+        waiting.wanted > self.synced() && !waiting.is_ordered
+    }
+
+    /// Orders the sync that is due from the thread, unless it is likely to be quick. Returns true in
+    /// that case, and the server's task then has to run [`Self::sync_for_waiters`].
+    pub fn keep_or_order_sync(&self) -> bool {
         let mut waiting = self.waiting.lock();
-        let synced = self.synced();
-        if !waiting.is_servers_turn || waiting.wanted <= synced {
-            return false;
+        if waiting.was_quick && waiting.bytes_after(self.synced()) <= QUICK_BYTES {
+            return true;
         }
-        waiting.is_servers_turn = waiting.wanted.0 - synced.0 <= QUICK_BYTES;
-        if !waiting.is_servers_turn {
-            self.wakeup.notify_one();
-        }
-        waiting.is_servers_turn
+        waiting.is_ordered = true;
+        drop(waiting);
+        self.wakeup.notify_one();
+        false
     }
 
     /// Answers the callers whose positions have been synced.
@@ -168,7 +175,7 @@ impl Committer {
     /// appended, before each sync.
     pub fn run(&self, store: &Store, commit: impl Fn()) {
         loop {
-            let mut waiting = self.waiting.lock();
+            let waiting = self.waiting.lock();
             if self.is_threads_turn(&waiting) {
                 drop(waiting);
                 self.sync_for_waiters(store, &commit);
@@ -177,9 +184,8 @@ impl Committer {
                 drop(waiting);
                 return self.answer();
             } else if !self.is_active.load(Ordering::Acquire) {
-                self.wakeup.wait(&mut waiting);
-            } else if self.wakeup.wait_for(&mut waiting, BACKGROUND_DELAY).timed_out() {
-                drop(waiting);
+                lock::wait(&self.wakeup, waiting);
+            } else if !lock::wait_at_most(&self.wakeup, waiting, BACKGROUND_DELAY) {
                 self.sync_or_checkpoint(store);
                 self.have_answered();
             }
@@ -200,7 +206,8 @@ impl Committer {
     }
 
     fn is_threads_turn(&self, waiting: &WaitList) -> bool {
-        waiting.wanted > self.synced() && (!waiting.is_servers_turn || waiting.is_stopped)
+        let is_alone = self.server.is_none() || waiting.is_stopped;
+        waiting.is_ordered || (is_alone && waiting.wanted > self.synced())
     }
 
     /// Has the callers answered after a sync on the thread. Waking a task from outside its runtime
@@ -212,8 +219,8 @@ impl Committer {
         }
     }
 
-    /// Calls `commit` to write the appended records, syncs, and decides who runs the next sync. The
-    /// callers are then to be [answered](Self::answer), unless it failed: that they hear at once.
+    /// Calls `commit` to write the appended records, and syncs. The callers are then to be
+    /// [answered](Self::answer), unless it failed: that they hear at once.
     pub fn sync_for_waiters(&self, store: &Store, commit: impl Fn()) {
         let began = Instant::now();
         *self.syncing_since.lock() = Some(began);
@@ -224,18 +231,14 @@ impl Committer {
         let was_fast = began.elapsed() < QUICK_TIME || stage::is_simulated();
 
         let mut waiting = self.waiting.lock();
+        waiting.is_ordered = false;
+        waiting.was_quick = was_fast && waiting.bytes_after(before) <= QUICK_BYTES;
         if let Err(error) = result {
             let synced = self.synced();
             waiting.wanted = synced;
             let failed = waiting.take(|end| end > synced);
             drop(waiting);
-            return tell(failed, Err(error));
-        }
-        // The next sync is likely to be small if this one and what has gathered since are.
-        let is_small = waiting.wanted.0.saturating_sub(before.0) <= QUICK_BYTES;
-        waiting.is_servers_turn = self.server.is_some() && was_fast && is_small;
-        if self.is_threads_turn(&waiting) {
-            self.wakeup.notify_one();
+            tell(failed, Err(error));
         }
     }
 
@@ -268,6 +271,12 @@ impl Committer {
 }
 
 impl WaitList {
+    /// Returns how much of the journal callers have waited for beyond `position`. Across segments
+    /// that is far too much, which only makes the thread run the sync.
+    fn bytes_after(&self, position: Position) -> u64 {
+        self.wanted.0.saturating_sub(position.0)
+    }
+
     /// Removes the callers whose positions `is_chosen` picks, in the order in which to answer them.
     fn take(&mut self, is_chosen: impl Fn(Position) -> bool) -> Vec<SyncWaiter> {
         let mut taken = Vec::with_capacity(self.waiters.iter().map(Vec::len).sum());

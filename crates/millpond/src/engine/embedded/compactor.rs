@@ -11,7 +11,7 @@ use millpond_machine::{Location, Record};
 
 use super::pace::{LEAD, Pace};
 use super::shared::{EngineState, Shared};
-use super::storage_error;
+use super::{lock, storage_error};
 use crate::{ErrorCode, Result};
 
 /// The most records and bytes that one step examines under the lock.
@@ -70,14 +70,14 @@ fn round(shared: &Shared, store: &Store, synced_segment: &mut u32) -> Result<()>
 
 /// Waits until there is work for the compactor. Returns false once the broker is closed.
 fn wait_until_wanted(shared: &Shared) -> bool {
-    let mut guard = shared.state.lock();
-    while let Some(state) = guard.as_mut() {
+    loop {
+        let mut guard = shared.state.lock();
+        let Some(state) = guard.as_mut() else { return false };
         if std::mem::take(&mut state.compactor_is_wanted) {
             return true;
         }
-        shared.compactor_wakeup.wait(&mut guard);
+        lock::wait(&shared.compactor_wakeup, guard);
     }
-    false
 }
 
 fn compact(shared: &Shared, store: &Store) -> Result<()> {

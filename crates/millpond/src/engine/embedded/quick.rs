@@ -1,5 +1,7 @@
 //! The server's part in the journal's syncs.
 //!
+//! The server begins each sync, since only it knows when it has dealt with all that has arrived.
+//!
 //! Waking the committer and being woken by it can take as long as a fast disk's sync. So the server
 //! runs the small, fast ones itself, as *quick syncs*. No caller's task runs one, so if it stalls
 //! after all, the server can move all tasks to another thread.
@@ -29,17 +31,17 @@ impl QuickSyncs {
         *self.broker.lock() = (Arc::downgrade(shared), Arc::downgrade(store));
     }
 
-    /// Answers the callers of finished syncs, until a quick sync is wanted.
+    /// Answers the callers of finished syncs and orders the next ones, until one is quick.
     pub async fn next(&self) -> QuickSync {
         loop {
             let (shared, store) = self.broker.lock().clone();
             // Closing a broker answers all who wait, so one that is gone needs nothing.
             if let Some((shared, store)) = shared.upgrade().zip(store.upgrade()) {
                 shared.committer.answer();
-                if shared.committer.wants_quick_sync() {
+                if shared.committer.is_sync_due() {
                     // The tasks that are ready run first, so that their calls share the sync.
                     tokio::task::yield_now().await;
-                    if shared.committer.wants_quick_sync() {
+                    if shared.committer.keep_or_order_sync() {
                         return QuickSync(shared, store);
                     }
                 }

@@ -12,7 +12,10 @@ use tokio::sync::Notify;
 use super::bodies::Bodies;
 use super::shared::Shared;
 use crate::engine::{Stop, stage, unless};
-use crate::{Delivery, Receive, Result};
+use crate::{Claims, Delivery, Receive, Result, Timestamp};
+
+/// The shortest wait for the disk that counts as a stall, however short the lease.
+const STALL: Duration = Duration::from_millis(500);
 
 /// The result of one try at a receive, under the lock.
 enum ReceiveStep {
@@ -28,6 +31,9 @@ enum ReceiveStep {
 /// Receives messages, and waits for some if the request says so. A queue wakes one waiter at a
 /// time. `Notify` keeps a wake-up that comes before the wait, and passes on one whose waiter
 /// leaves, so none is lost.
+///
+/// Messages are leased before their sync is waited for and their bodies are read. If a stall of the
+/// disk then uses up half of a lease, they are released and received once more.
 pub async fn receive(
     shared: &Shared,
     queue: &str,
@@ -37,10 +43,11 @@ pub async fn receive(
     let deadline =
         (!request.parts().wait.is_zero()).then(|| stage::instant() + request.parts().wait);
     let mut woken_by: Option<Arc<Notify>> = None;
+    let mut has_stalled = false;
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
-        let step =
-            try_receive(shared, queue, request, request.parts().creates && woken_by.is_none());
+        let creates = request.parts().creates && woken_by.is_none() && !has_stalled;
+        let step = try_receive(shared, queue, request, creates);
         if step.is_err()
             && let Some(waiters) = &woken_by
         {
@@ -48,7 +55,13 @@ pub async fn receive(
         }
         match step? {
             ReceiveStep::Got(leased, bodies, end) => {
-                return deliver(Unseen { shared, queue, leased }, bodies, end).await;
+                let mut unseen = Unseen { shared, queue, leased };
+                let deliveries = read(shared, &unseen.leased, bodies, end).await?;
+                if has_stalled || !are_half_used(&deliveries, shared.clock.now()) {
+                    unseen.leased.messages.clear();
+                    return Ok(deliveries);
+                }
+                has_stalled = true;
             }
             ReceiveStep::Again => tokio::task::yield_now().await,
             ReceiveStep::Nothing => return Ok(Vec::new()),
@@ -94,24 +107,35 @@ fn try_receive(
     step
 }
 
-async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Result<Vec<Delivery>> {
+/// Reads leased messages, once they may be handed out. The records of their leases end at `end`.
+async fn read(
+    shared: &Shared,
+    leased: &Leased,
+    bodies: Bodies,
+    end: Position,
+) -> Result<Vec<Delivery>> {
     // The messages must be durable, but their leases need only be written. Waiting comes first,
     // since the sync of newly sent messages usually writes the leases too, which saves a write.
-    unseen.shared.record_durable(unseen.leased.depends_on).await?;
-    unseen.shared.write_up_to(end)?;
+    shared.record_durable(leased.depends_on).await?;
+    shared.write_up_to(end)?;
     let bodies = bodies.load().await?;
-    let mut deliveries = Vec::with_capacity(unseen.leased.messages.len());
-    let Leased { messages, timeouts, has_concurrency, .. } = &unseen.leased;
-    for &(end, timeout) in timeouts {
+    let mut deliveries = Vec::with_capacity(leased.messages.len());
+    for &(end, timeout) in &leased.timeouts {
         let start = deliveries.len();
-        for (message, receipt) in &messages[start..end] {
-            let receipt = receipt.to_text();
-            deliveries.push(Delivery::new(message.read(&bodies)?, receipt));
+        for (message, receipt) in &leased.messages[start..end] {
+            deliveries.push(Delivery::new(message.read(&bodies)?, receipt.to_text()));
         }
-        deliveries[start..].iter_mut().for_each(|it| it.put_under(timeout, *has_concurrency));
+        deliveries[start..].iter_mut().for_each(|it| it.put_under(timeout, leased.has_concurrency));
     }
-    unseen.leased.messages.clear();
     Ok(deliveries)
+}
+
+fn are_half_used(deliveries: &[Delivery], now: Timestamp) -> bool {
+    // One receive's leases all begin at the same time.
+    let Some(began) = deliveries.first().and_then(|first| first.leased_at) else { return false };
+    let waited = now.since(began);
+    let mut ends = deliveries.iter().filter_map(|delivery| delivery.lease_expires_at);
+    waited >= STALL && ends.any(|end| end.since(began) / 2 <= waited)
 }
 
 /// Leases that no worker has seen. Dropping this releases them, so a caller that leaves early uses
@@ -125,7 +149,9 @@ struct Unseen<'a> {
 impl Drop for Unseen<'_> {
     fn drop(&mut self) {
         if !self.leased.messages.is_empty() {
-            let receipts = self.leased.messages.iter().map(|(_, receipt)| receipt.to_text()).into();
+            let receipts = self.leased.messages.iter().map(|(_, receipt)| receipt.to_text());
+            // A late release gives the attempt back even if the lease has lapsed.
+            let receipts = Claims::Late(receipts.collect());
             let release = Settlement::Release(Duration::ZERO);
             // If this fails, the leases lapse.
             let _ = self.shared.locked(|state| {

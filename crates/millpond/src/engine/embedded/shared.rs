@@ -1,16 +1,16 @@
 //! The state that calls and background threads share: the lock around the machine, and the work
 //! that follows every call on it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Condvar};
 
 use hashbrown::HashMap;
 use millpond_log::raw::{Position, Store};
 use millpond_machine::{Context, Location, Machine, Purpose, Slot};
-use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, Semaphore};
 
 use super::committer::{Committer, STALL, Waiter};
 use super::journal::Journal;
+use super::lock::Lock;
 use super::topics::{Logs, Topics};
 use super::{Config, blocking, closed, storage_error};
 use crate::engine::stage::{self, Clock};
@@ -18,7 +18,7 @@ use crate::{Result, Timestamp};
 
 pub struct Shared {
     /// The engine's one lock. It holds `None` once the broker is closed.
-    pub state: Mutex<Option<EngineState>>,
+    pub state: Lock<Option<EngineState>>,
     pub clock: Clock,
     pub committer: Committer,
     pub topics: Topics,
@@ -96,7 +96,7 @@ impl Shared {
             compactor_is_wanted: true,
         };
         Self {
-            state: Mutex::new(Some(state)),
+            state: Lock::new(Some(state)),
             clock: config.clock.clone(),
             committer,
             topics,

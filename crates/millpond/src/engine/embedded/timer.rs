@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::dead_letters;
 use super::shared::{EngineState, Shared};
+use super::{dead_letters, lock};
 use crate::{Result, Timestamp};
 
 /// The longest sleep towards a deadline. Deadlines are wall-clock time and sleeps are not, so this
@@ -11,6 +11,9 @@ use crate::{Result, Timestamp};
 pub const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// The pause after a tick has failed, for example on a full disk.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
+/// The pause after a tick that only freed what was deleted. Without it, purging a large backlog
+/// would keep the lock and a core from callers for milliseconds at a time.
+const FREEING_PAUSE: Duration = Duration::from_micros(50);
 
 pub fn run(shared: &Shared) {
     loop {
@@ -24,19 +27,18 @@ pub fn run(shared: &Shared) {
             None if state.machine.has_schedules() => LONGEST_SLEEP,
             None => {
                 state.timer_wakes_by = None;
-                shared.timer_wakeup.wait(&mut guard);
+                lock::wait(&shared.timer_wakeup, guard);
                 continue;
             }
         };
         state.timer_wakes_by = Some(now + wait);
         if !wait.is_zero() {
-            shared.timer_wakeup.wait_for(&mut guard, wait);
+            lock::wait_at_most(&shared.timer_wakeup, guard, wait);
             continue;
         }
+        let is_urgent = state.machine.next_urgent_deadline().is_some_and(|next| next <= now);
         let checks = state.machine.due_checks(now);
-        // The lock is released fairly, so that callers get it between the steps of a long
-        // operation.
-        parking_lot::MutexGuard::unlock_fair(guard);
+        drop(guard);
         for check in checks {
             // This checks a due schedule's body against its schema, outside the lock. The result is
             // cached for the tick below, which handles any failure.
@@ -44,6 +46,8 @@ pub fn run(shared: &Shared) {
         }
         if tick(shared).is_err() {
             std::thread::sleep(RETRY_DELAY);
+        } else if !is_urgent {
+            std::thread::sleep(FREEING_PAUSE);
         }
     }
 }
