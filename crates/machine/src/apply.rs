@@ -319,13 +319,13 @@ impl Machine {
         self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
     }
 
-    /// Frees a step's worth of the messages of deleted queues. Returns false if no deleted queue is
-    /// left.
-    pub(crate) fn free_deleted(&mut self) -> bool {
-        let Some(mut queue) = self.deleted_queues.pop() else { return false };
+    /// Frees a step's worth of deleted queues and their messages.
+    pub(crate) fn free_deleted(&mut self) {
         for _ in 0..STEP {
+            let Some(queue) = self.deleted_queues.last_mut() else { return };
             let Some(slot) = queue.indexes.iter_mut().find_map(Index::pop_first) else {
-                return true;
+                self.deleted_queues.pop();
+                continue;
             };
             let entry = &self.entries[slot];
             queue.keys.unlink(entry);
@@ -335,7 +335,5 @@ impl Machine {
             self.wake_waiters_of(slot);
             self.remove_entry(slot);
         }
-        self.deleted_queues.push(queue);
-        true
     }
 }

@@ -193,8 +193,8 @@ impl Options {
 
 #[easy_ext::ext(OptionsInternals)]
 pub impl Options {
-    /// Lets the runtime's own thread run small, fast syncs. A server's runtime would otherwise only
-    /// wait for them.
+    /// Leaves it to a server's runtime to begin the syncs that callers wait for, and to run the
+    /// small, fast ones on its own thread.
     #[cfg(feature = "embedded")]
     fn quick_syncs(self, syncs: Arc<crate::engine::embedded::QuickSyncs>) -> Self {
         Self { quick_syncs: Some(syncs), ..self }

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 const STALL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Starts a runtime whose tasks run on threads of its own. `syncs` is given if clients are answered
-/// only after a sync to disk, and the runtime then runs the quick ones.
+/// only after a sync to disk. The runtime then begins each of those, and runs the quick ones itself.
 ///
 /// With `syncs`, one core is left to the kernel and the committer thread, which writes the journal,
 /// since a sync that has to wait for a core holds up every caller. On two cores this cuts the 99th

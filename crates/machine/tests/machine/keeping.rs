@@ -159,3 +159,17 @@ fn a_full_disk_gives_up_the_jobs_that_only_keep_last_keeps() {
     let after = finish(&mut pond, "after", None);
     assert_eq!(kept_ids(&mut pond), [with_result, after]);
 }
+
+/// The timer pauses after each step of freeing. If a step freed only one queue, deletions could
+/// come faster than they are freed.
+#[test]
+fn one_step_frees_many_small_queues() {
+    let mut pond = Pond::new(SettingsChange::new());
+    for name in (0..100).map(|number| format!("tenant-{number}")) {
+        pond.commit(Commit::new().send(&name, "job")).unwrap();
+        pond.run(|machine, cx| machine.delete_queue(cx, &name)).unwrap();
+    }
+    assert!(pond.machine.is_freeing());
+    pond.run(|machine, cx| machine.tick(cx)).unwrap();
+    assert!(!pond.machine.is_freeing());
+}

@@ -302,6 +302,7 @@ async fn in_a_server_the_calls_of_all_ready_tasks_share_a_sync() {
     broker.send(Q, vec![0; 20 * KIB]).await.unwrap();
     let before = syncs().await;
     let mut sends = JoinSet::new();
+    // Tokio ends a turn after 61 tasks.
     for _ in 0..20 {
         let broker = broker.clone();
         sends.spawn(async move {

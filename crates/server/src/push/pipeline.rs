@@ -198,9 +198,13 @@ impl Pipeline {
         self.answer(self.first, result);
     }
 
+    /// Records a command's result. It replaces an earlier one, unless that is an error.
     #[inline]
     pub fn answer(&mut self, number: u64, result: Result<Done>) {
-        self.entries[(number - self.first) as usize].step = Step::Answered(result);
+        let step = &mut self.entries[(number - self.first) as usize].step;
+        if !matches!(step, Step::Answered(Err(_))) {
+            *step = Step::Answered(result);
+        }
     }
 
     /// Holds back the answers of the batch that has just ended, until its confirmation comes.

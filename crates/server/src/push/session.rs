@@ -258,13 +258,8 @@ impl Session {
                 for (number, is_late) in &commands {
                     self.pipeline.answer(*number, done(*is_late));
                 }
-                // A command can cover several deliveries. The first error among them is its answer,
-                // so errors are recorded last, and in reverse.
-                let (late, failed): (Vec<_>, Vec<_>) = outcomes
-                    .into_iter()
-                    .filter(|(_, outcome)| !matches!(outcome, Ok(Outcome::Ok)))
-                    .partition(|(_, outcome)| outcome.is_ok());
-                for (index, outcome) in late.into_iter().chain(failed.into_iter().rev()) {
+                // A command can cover several deliveries, and any of them can spoil its answer.
+                for (index, outcome) in outcomes.into_iter().filter(|it| it.1 != Ok(Outcome::Ok)) {
                     self.pipeline.answer(commands[index as usize].0, outcome.map(|_| Done::Late));
                 }
                 return self.pipeline.wait_for(confirmation);

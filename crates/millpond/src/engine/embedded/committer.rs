@@ -1,8 +1,8 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that
 //! sync shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
-//! In a server, [a task of its own](super::quick) begins each sync, once the other tasks that are
-//! ready have run. It runs the small, fast syncs itself, and orders the others from the thread. It
+//! In a server, [a task of its own](super::quick) begins each sync, after the tasks that are
+//! ready have had a turn. It runs the small, fast syncs itself, and orders the others from the thread. It
 //! also answers the callers, so that a sync wakes the server only once.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -14,7 +14,7 @@ use millpond_log::raw::{Position, Store};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::lock::{self, Lock};
+use super::fair_mutex::{self, FairMutex};
 use super::{closed, storage_error};
 use crate::engine::{Confirmation, stage};
 use crate::{Durability, Result};
@@ -50,7 +50,7 @@ pub struct Committer {
     synced: AtomicU64,
     /// Whether there may be something to sync or to record in the manifest. Writers set it.
     is_active: AtomicBool,
-    waiting: Lock<WaitList>,
+    waiting: FairMutex<WaitList>,
     wakeup: Condvar,
     sync_times: Mutex<Histogram>,
     /// When the running sync began, if callers wait for it.
@@ -81,7 +81,7 @@ impl Committer {
             server,
             synced: store.synced().0.into(),
             is_active: false.into(),
-            waiting: Lock::default(),
+            waiting: FairMutex::default(),
             wakeup: Condvar::new(),
             sync_times: Mutex::default(),
             syncing_since: Mutex::default(),
@@ -132,8 +132,11 @@ impl Committer {
     /// that case, and the server's task then has to run [`Self::sync_for_waiters`].
     pub fn keep_or_order_sync(&self) -> bool {
         let mut waiting = self.waiting.lock();
-        if waiting.was_quick && waiting.bytes_after(self.synced()) <= QUICK_BYTES {
-            return true;
+        match waiting.bytes_after(self.synced()) {
+            // A background sync has come first. An empty sync would pass for a quick one.
+            0 => return false,
+            ..=QUICK_BYTES if waiting.was_quick => return true,
+            _ => {}
         }
         waiting.is_ordered = true;
         drop(waiting);
@@ -184,8 +187,8 @@ impl Committer {
                 drop(waiting);
                 return self.answer();
             } else if !self.is_active.load(Ordering::Acquire) {
-                lock::wait(&self.wakeup, waiting);
-            } else if !lock::wait_at_most(&self.wakeup, waiting, BACKGROUND_DELAY) {
+                fair_mutex::wait(&self.wakeup, waiting);
+            } else if !fair_mutex::wait_at_most(&self.wakeup, waiting, BACKGROUND_DELAY) {
                 self.sync_or_checkpoint(store);
                 self.have_answered();
             }

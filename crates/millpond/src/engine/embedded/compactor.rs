@@ -11,7 +11,7 @@ use millpond_machine::{Location, Record};
 
 use super::pace::{LEAD, Pace};
 use super::shared::{EngineState, Shared};
-use super::{lock, storage_error};
+use super::{fair_mutex, storage_error};
 use crate::{ErrorCode, Result};
 
 /// The most records and bytes that one step examines under the lock.
@@ -76,7 +76,7 @@ fn wait_until_wanted(shared: &Shared) -> bool {
         if std::mem::take(&mut state.compactor_is_wanted) {
             return true;
         }
-        lock::wait(&shared.compactor_wakeup, guard);
+        fair_mutex::wait(&shared.compactor_wakeup, guard);
     }
 }
 

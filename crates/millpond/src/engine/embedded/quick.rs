@@ -1,6 +1,6 @@
 //! The server's part in the journal's syncs.
 //!
-//! The server begins each sync, since only it knows when it has dealt with all that has arrived.
+//! The server begins each sync, since only it knows whether more calls are about to be made.
 //!
 //! Waking the committer and being woken by it can take as long as a fast disk's sync. So the server
 //! runs the small, fast ones itself, as *quick syncs*. No caller's task runs one, so if it stalls

@@ -72,6 +72,7 @@ pub async fn receive(
                     return Ok(Vec::new());
                 }
                 woken_by = Some(waiters);
+                has_stalled = false;
             }
         }
     }

@@ -9,8 +9,8 @@ use millpond_machine::{Context, Location, Machine, Purpose, Slot};
 use tokio::sync::{Notify, Semaphore};
 
 use super::committer::{Committer, STALL, Waiter};
+use super::fair_mutex::FairMutex;
 use super::journal::Journal;
-use super::lock::Lock;
 use super::topics::{Logs, Topics};
 use super::{Config, blocking, closed, storage_error};
 use crate::engine::stage::{self, Clock};
@@ -18,7 +18,7 @@ use crate::{Result, Timestamp};
 
 pub struct Shared {
     /// The engine's one lock. It holds `None` once the broker is closed.
-    pub state: Lock<Option<EngineState>>,
+    pub state: FairMutex<Option<EngineState>>,
     pub clock: Clock,
     pub committer: Committer,
     pub topics: Topics,
@@ -96,7 +96,7 @@ impl Shared {
             compactor_is_wanted: true,
         };
         Self {
-            state: Lock::new(Some(state)),
+            state: FairMutex::new(Some(state)),
             clock: config.clock.clone(),
             committer,
             topics,

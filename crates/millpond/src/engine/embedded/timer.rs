@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::shared::{EngineState, Shared};
-use super::{dead_letters, lock};
+use super::{dead_letters, fair_mutex};
 use crate::{Result, Timestamp};
 
 /// The longest sleep towards a deadline. Deadlines are wall-clock time and sleeps are not, so this
@@ -27,13 +27,13 @@ pub fn run(shared: &Shared) {
             None if state.machine.has_schedules() => LONGEST_SLEEP,
             None => {
                 state.timer_wakes_by = None;
-                lock::wait(&shared.timer_wakeup, guard);
+                fair_mutex::wait(&shared.timer_wakeup, guard);
                 continue;
             }
         };
         state.timer_wakes_by = Some(now + wait);
         if !wait.is_zero() {
-            lock::wait_at_most(&shared.timer_wakeup, guard, wait);
+            fair_mutex::wait_at_most(&shared.timer_wakeup, guard, wait);
             continue;
         }
         let is_urgent = state.machine.next_urgent_deadline().is_some_and(|next| next <= now);

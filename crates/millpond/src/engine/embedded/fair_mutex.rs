@@ -7,17 +7,17 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// A mutex that a thread cannot take twice in a row while another waits for it. So callers get in
-/// between the steps of a long operation. It ignores poisoning, since a panic in a call stops the
-/// journal instead.
+/// A mutex in which a thread that lets go cannot get back in ahead of the one that is next. So callers
+/// get in between the steps of a long operation. It ignores poisoning, since a panic in a call stops
+/// the journal instead.
 #[derive(Default)]
-pub struct Lock<T> {
+pub struct FairMutex<T> {
     value: Mutex<T>,
     /// Held by the thread that gets `value` next.
     next: Mutex<()>,
 }
 
-impl<T> Lock<T> {
+impl<T> FairMutex<T> {
     pub fn new(value: T) -> Self {
         Self { value: Mutex::new(value), next: Mutex::default() }
     }
@@ -40,16 +40,20 @@ pub fn wait_at_most<T>(signal: &Condvar, guard: MutexGuard<T>, longest: Duration
 
 #[cfg(test)]
 mod tests {
-    use super::Lock;
+    use std::time::{Duration, Instant};
+
+    use super::FairMutex;
 
     #[test]
     fn a_thread_that_waits_goes_before_the_one_that_has_just_let_go() {
         for _ in 0..100 {
-            let has_had_turn = Lock::new(false);
+            let has_had_turn = FairMutex::new(false);
             std::thread::scope(|scope| {
                 let first_step = has_had_turn.lock();
                 scope.spawn(|| *has_had_turn.lock() = true);
+                let began = Instant::now();
                 while has_had_turn.next.try_lock().is_ok() {
+                    assert!(began.elapsed() < Duration::from_mins(1), "the thread never lined up");
                     std::thread::yield_now();
                 }
                 drop(first_step);
