@@ -1,8 +1,8 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that
 //! sync shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
-//! In a server, [a task of its own](super::quick) begins each sync, after the tasks that are
-//! ready have had a turn. It runs the small, fast syncs itself, and orders the others from the thread. It
+//! In a server, [a task of its own](super::quick) begins each sync, after the tasks that are ready
+//! have had a turn. It runs the small, fast syncs itself, and orders the others from the thread. It
 //! also answers the callers, so that a sync wakes the server only once.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
