@@ -11,8 +11,7 @@ use crate::harness::{JSON, Server};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn nothing_is_left_on_a_poolers_sessions() {
-    let cluster =
-        Cluster::start(&["default_transaction_isolation = serializable", "log_statement = all"]);
+    let cluster = Cluster::start(&["default_transaction_isolation = serializable"]);
     let pooler = cluster.start_pooler();
     cli(&["migrate", "--postgres", &pooler.url()]).ok();
     assert!(cli(&["check", &pooler.url()]).out.contains("notifications: DANGER"));
@@ -21,13 +20,15 @@ async fn nothing_is_left_on_a_poolers_sessions() {
     // listen.
     let broker = Broker::open(pooler.url()).await.unwrap();
     broker.send(Q, NewMessage::new("job").key("k").delay(Duration::from_secs(1))).await.unwrap();
+    let log = || std::fs::read_to_string(pooler.dir().join("log")).unwrap();
+    let departures = || log().matches("closing because: client").count();
+    let before = departures();
     let job = broker.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
     assert_eq!(broker.ack(Q, [&job.receipt]).await.unwrap(), [Outcome::Ok]);
     assert_eq!(broker.queue("missing").await.unwrap_err().code(), ErrorCode::NotFound);
-    let log = || std::fs::read_to_string(cluster.dir().join("log")).unwrap();
-    let probes = |log: String| log.matches(": select pg_backend_pid()").count();
-    eventually("the broker has looked for a pooler", async || (probes(log()) >= 6).then_some(()))
-        .await;
+    // The broker looks for a pooler with two connections, and keeps one of them only to listen.
+    let has_closed_both = async || (departures() >= before + 2).then_some(());
+    eventually("the broker has decided not to listen", has_closed_both).await;
     broker.close().await.unwrap();
 
     // Open transactions hold all four sessions at once.
