@@ -22,6 +22,8 @@ struct Shared {
     /// The disk's state. It is locked throughout each change, so that a power cut sees none half
     /// done.
     state: Mutex<State>,
+    /// Locked for as long as a test stalls the syncs of files.
+    stall: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -65,7 +67,7 @@ struct Inode {
 impl UnreliableDisk {
     pub fn new(capacity: usize) -> Self {
         let state = Mutex::new(State { capacity, ..State::default() });
-        Self(Arc::new(Shared { cache: MemoryDisk::default(), state }))
+        Self(Arc::new(Shared { cache: MemoryDisk::default(), state, stall: Mutex::default() }))
     }
 
     pub fn set_capacity(&self, capacity: usize) {
@@ -92,6 +94,12 @@ impl UnreliableDisk {
 
     pub fn fail_syncs(&self, fail: bool) {
         self.0.state.lock().syncs_fail = fail;
+    }
+
+    /// Runs `work`, during which no sync of a file can begin.
+    pub fn with_stalled_syncs<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _stall = self.0.stall.lock();
+        work()
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -287,6 +295,7 @@ struct Handle {
 
 impl Handle {
     fn sync_bytes(&self, range: Range<usize>) -> io::Result<()> {
+        drop(self.disk.stall.lock());
         let mut state = self.disk.state.lock();
         let had_crashed = state.has_crashed();
         let result = state.check_sync();

@@ -293,6 +293,34 @@ async fn copying_begins_before_the_garbage_equals_the_live_data() {
     eventually("space comes back", async || disk.used_bytes() < before - 512 * KIB).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_disk_that_fills_during_a_copy_loses_nothing_and_gets_its_garbage_back() {
+    let disk = UnreliableDisk::new(1 << 30);
+    let broker = open(&disk, 1024 * KIB, Durability::Flush).await;
+    let mut sent: Vec<_> = (0..400).map(|index| format!("{index:0>10000}")).collect();
+    for body in &sent {
+        broker.send("stays", &**body).await.unwrap();
+        broker.send("goes", vec![0; 20 * KIB]).await.unwrap();
+    }
+    broker.purge("goes", Purge::All).await.unwrap();
+    // The purge starts the copying, and the sends keep it slow. Those after the first few fit only
+    // in the space that it frees.
+    for index in 0..1500 {
+        if index == 100 {
+            disk.set_capacity(disk.used_bytes());
+        }
+        let body = format!("{index:1>1000}");
+        eventually("there is room", async || {
+            let refusal = broker.send("stays", &*body).await.err();
+            refusal.inspect(|error| assert_eq!(error.code(), ErrorCode::DiskFull)).is_none()
+        })
+        .await;
+        sent.push(body);
+    }
+    broker.close().await.unwrap();
+    assert!(bodies(&open(&disk, 1024 * KIB, Durability::Sync).await, "stays").await == sent);
+}
+
 #[tokio::test]
 async fn in_a_server_the_calls_of_all_ready_tasks_share_a_sync() {
     let disk = UnreliableDisk::new(1 << 30);
@@ -357,6 +385,33 @@ async fn a_receive_that_is_dropped_before_it_answers_costs_no_attempt() {
     })
     .await;
     assert_eq!(broker.receive(Q, Receive::new()).await.unwrap()[0].attempt, 1);
+}
+
+#[tokio::test]
+async fn a_receive_that_waits_on_after_one_stall_gets_a_whole_lease_after_the_next() {
+    let (disk, clock) = (UnreliableDisk::new(64 << 20), Clock::default());
+    let options = Options::new().clock(clock.clone());
+    let broker = open_with(options, &disk, 64 * KIB, Durability::Sync).await;
+    // After this send the journal's next files are ready, so no call below has to make one.
+    broker.send("other", "job").await.unwrap();
+    let mut context = Context::from_waker(Waker::noop());
+    let mut receive = pin!(broker.receive(Q, Receive::new().wait(Duration::from_hours(1))));
+    for (stalls, id) in [(1, "canceled"), (2, "delivered")] {
+        let mut send = pin!(broker.send(Q, NewMessage::new("job").id(id)));
+        disk.with_stalled_syncs(|| {
+            assert!(send.as_mut().poll(&mut context).is_pending());
+            assert!(receive.as_mut().poll(&mut context).is_pending());
+            clock.set_ahead_by(stalls * (YEAR * 3 / 4).as_millis() as i64);
+        });
+        send.await.unwrap();
+        if id == "canceled" {
+            broker.cancel(Q, [id]).await.unwrap();
+            assert!(receive.as_mut().poll(&mut context).is_pending());
+        }
+    }
+    let job = receive.await.unwrap().remove(0);
+    assert_eq!((&*job.id, job.attempt), ("delivered", 1));
+    assert!(job.lease_expires_at.unwrap() > clock.now() + YEAR / 2);
 }
 
 #[tokio::test]

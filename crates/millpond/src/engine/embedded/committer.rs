@@ -75,11 +75,11 @@ struct WaitList {
 type SyncWaiter = (Position, oneshot::Sender<Result<()>>);
 
 impl Committer {
-    pub fn new(durability: Durability, store: &Store, server: Option<Arc<Notify>>) -> Self {
+    pub fn new(durability: Durability, synced: Position, server: Option<Arc<Notify>>) -> Self {
         Self {
             durability,
             server,
-            synced: store.synced().0.into(),
+            synced: synced.0.into(),
             is_active: false.into(),
             waiting: FairMutex::default(),
             wakeup: Condvar::new(),
@@ -294,5 +294,23 @@ fn tell(waiters: Vec<SyncWaiter>, result: Result<()>) {
     for (_, waiter) in waiters {
         // The caller may have left.
         let _ = waiter.send(result.clone());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An empty sync is fast on any disk, so the server would run the next one itself.
+    #[test]
+    fn no_sync_is_begun_for_callers_that_a_background_sync_has_covered() {
+        let committer = Committer::new(Durability::Sync, Position(0), Some(Arc::default()));
+        committer.waiting.lock().was_quick = true;
+        let _confirmation = committer.confirm(Position(100), Waiter::Call).unwrap();
+        assert!(committer.keep_or_order_sync());
+
+        committer.synced.store(100, Ordering::Release);
+        assert!(!committer.keep_or_order_sync());
+        assert!(!committer.waiting.lock().is_ordered);
     }
 }
