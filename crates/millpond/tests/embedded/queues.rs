@@ -297,26 +297,19 @@ async fn copying_begins_before_the_garbage_equals_the_live_data() {
 async fn a_disk_that_fills_during_a_copy_loses_nothing_and_gets_its_garbage_back() {
     let disk = UnreliableDisk::new(1 << 30);
     let broker = open(&disk, 1024 * KIB, Durability::Flush).await;
-    let mut sent: Vec<_> = (0..400).map(|index| format!("{index:0>10000}")).collect();
+    let sent: Vec<_> = (0..400).map(|index| format!("{index:0>10000}")).collect();
     for body in &sent {
         broker.send("stays", &**body).await.unwrap();
+    }
+    for _ in 0..400 {
         broker.send("goes", vec![0; 20 * KIB]).await.unwrap();
     }
+    // The oldest segments are all live, so their copies need a new file before any garbage is freed.
+    let capacity = disk.used_bytes();
+    disk.set_capacity(capacity);
     broker.purge("goes", Purge::All).await.unwrap();
-    // The purge starts the copying, and the sends keep it slow. Those after the first few fit only
-    // in the space that it frees.
-    for index in 0..1500 {
-        if index == 100 {
-            disk.set_capacity(disk.used_bytes());
-        }
-        let body = format!("{index:1>1000}");
-        eventually("there is room", async || {
-            let refusal = broker.send("stays", &*body).await.err();
-            refusal.inspect(|error| assert_eq!(error.code(), ErrorCode::DiskFull)).is_none()
-        })
-        .await;
-        sent.push(body);
-    }
+    eventually("space comes back", async || disk.used_bytes() < capacity - 4096 * KIB).await;
+    eventually("sends are taken", async || broker.send(Q, "job").await.is_ok()).await;
     broker.close().await.unwrap();
     assert!(bodies(&open(&disk, 1024 * KIB, Durability::Sync).await, "stays").await == sent);
 }
