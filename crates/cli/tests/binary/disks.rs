@@ -165,7 +165,8 @@ fn a_subscriber_works_on_through_a_stalled_sync_and_gets_its_receipts_afterwards
             message = client.message();
         }
     }
-    expect_health(&server);
+    // This round trip gives the connection a turn in which it could run further ahead.
+    assert_eq!(server.http("GET /healthz", &[], "").status, 200);
     assert!(client.0.buffer().is_empty() && is_unanswered(client.0.get_ref()));
     drop(stall);
     let frames: Vec<_> = (0..18).map(|_| client.next().unwrap()).collect();
@@ -181,6 +182,8 @@ fn no_frame_is_confirmed_by_a_sync_that_failed() {
     client.send("destination:/queue/jobs", "first");
     client.call("SUBSCRIBE\nid:1\ndestination:/queue/jobs\nack:client-individual");
     let ack = client.message()["ack"].to_owned();
+    // This syncs the lease, or its background sync could fail before the frames have taken effect.
+    client.send("destination:/queue/other", "second");
     let _failing = Stall::inject(&server, "error=EIO");
     let send = "SEND\ndestination:/queue/other\nid:chosen\nreceipt:send\n\nx\0";
     client.write(format!("ACK\nid:{ack}\nreceipt:ack\n\n\0{send}"));

@@ -381,12 +381,10 @@ async fn a_receive_that_is_dropped_before_it_answers_costs_no_attempt() {
 }
 
 #[tokio::test]
-async fn a_receive_that_waits_on_after_one_stall_gets_a_whole_lease_after_the_next() {
+async fn a_receive_that_keeps_waiting_after_one_stall_gets_a_whole_lease_after_the_next() {
     let (disk, clock) = (UnreliableDisk::new(64 << 20), Clock::default());
     let options = Options::new().clock(clock.clone());
     let broker = open_with(options, &disk, 64 * KIB, Durability::Sync).await;
-    // After this send the journal's next files are ready, so no call below has to make one.
-    broker.send("other", "job").await.unwrap();
     let mut context = Context::from_waker(Waker::noop());
     let mut receive = pin!(broker.receive(Q, Receive::new().wait(Duration::from_hours(1))));
     for (stalls, id) in [(1, "canceled"), (2, "delivered")] {

@@ -26,7 +26,8 @@ async fn nothing_is_left_on_a_poolers_sessions() {
     let job = broker.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
     assert_eq!(broker.ack(Q, [&job.receipt]).await.unwrap(), [Outcome::Ok]);
     assert_eq!(broker.queue("missing").await.unwrap_err().code(), ErrorCode::NotFound);
-    // The broker looks for a pooler with two connections, and keeps one of them only to listen.
+    // The broker looks for a pooler with two connections. It closes both if it finds one, and
+    // otherwise listens on one.
     let has_closed_both = async || (departures() >= before + 2).then_some(());
     eventually("the broker has decided not to listen", has_closed_both).await;
     broker.close().await.unwrap();

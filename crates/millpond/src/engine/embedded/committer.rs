@@ -75,11 +75,11 @@ struct WaitList {
 type SyncWaiter = (Position, oneshot::Sender<Result<()>>);
 
 impl Committer {
-    pub fn new(durability: Durability, synced: Position, server: Option<Arc<Notify>>) -> Self {
+    pub fn new(durability: Durability, store: &Store, server: Option<Arc<Notify>>) -> Self {
         Self {
             durability,
             server,
-            synced: synced.0.into(),
+            synced: store.synced().0.into(),
             is_active: false.into(),
             waiting: FairMutex::default(),
             wakeup: Condvar::new(),
@@ -132,11 +132,8 @@ impl Committer {
     /// that case, and the server's task then has to run [`Self::sync_for_waiters`].
     pub fn keep_or_order_sync(&self) -> bool {
         let mut waiting = self.waiting.lock();
-        match waiting.bytes_after(self.synced()) {
-            // A background sync has come first. An empty sync would pass for a quick one.
-            0 => return false,
-            ..=QUICK_BYTES if waiting.was_quick => return true,
-            _ => {}
+        if waiting.was_quick && waiting.bytes_after(self.synced()) <= QUICK_BYTES {
+            return true;
         }
         waiting.is_ordered = true;
         drop(waiting);
@@ -227,7 +224,7 @@ impl Committer {
     pub fn sync_for_waiters(&self, store: &Store, commit: impl Fn()) {
         let began = Instant::now();
         *self.syncing_since.lock() = Some(began);
-        let before = self.synced();
+        let before = store.synced();
         commit();
         let result = self.sync(store);
         *self.syncing_since.lock() = None;
@@ -235,7 +232,10 @@ impl Committer {
 
         let mut waiting = self.waiting.lock();
         waiting.is_ordered = false;
-        waiting.was_quick = was_fast && waiting.bytes_after(before) <= QUICK_BYTES;
+        // A background sync or the compactor's can leave this one empty, and so fast on any disk.
+        if store.synced() > before {
+            waiting.was_quick = was_fast && waiting.bytes_after(before) <= QUICK_BYTES;
+        }
         if let Err(error) = result {
             let synced = self.synced();
             waiting.wanted = synced;
@@ -299,18 +299,24 @@ fn tell(waiters: Vec<SyncWaiter>, result: Result<()>) {
 
 #[cfg(test)]
 mod tests {
+    use millpond_log::disk::MemoryDisk;
+    use millpond_log::raw;
+
+    use super::super::journal::sizes;
     use super::*;
 
-    /// An empty sync is fast on any disk, so the server would run the next one itself.
+    /// If it did, the server would run the next sync on its own thread, however slow the disk.
     #[test]
-    fn no_sync_is_begun_for_callers_that_a_background_sync_has_covered() {
-        let committer = Committer::new(Durability::Sync, Position(0), Some(Arc::default()));
-        committer.waiting.lock().was_quick = true;
-        let _confirmation = committer.confirm(Position(100), Waiter::Call).unwrap();
-        assert!(committer.keep_or_order_sync());
+    fn an_empty_sync_does_not_pass_for_a_quick_one() {
+        let disk = Arc::new(MemoryDisk::default());
+        let log = raw::open(disk, "journal".as_ref(), sizes(1 << 16)).unwrap();
+        let store = log.store();
+        let committer = Committer::new(Durability::Sync, store, Some(Arc::default()));
+        store.sync().unwrap();
+        committer.sync_for_waiters(store, || {});
 
-        committer.synced.store(100, Ordering::Release);
+        let end = Position(store.synced().0 + 100);
+        let _confirmation = committer.confirm(end, Waiter::Call).unwrap();
         assert!(!committer.keep_or_order_sync());
-        assert!(!committer.waiting.lock().is_ordered);
     }
 }

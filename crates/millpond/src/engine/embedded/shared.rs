@@ -82,7 +82,7 @@ impl Shared {
         config: &Config,
     ) -> Self {
         let quick_wakeup = config.quick_syncs.as_ref().map(|syncs| syncs.wakeup.clone());
-        let committer = Committer::new(config.durability, journal.store().synced(), quick_wakeup);
+        let committer = Committer::new(config.durability, journal.store(), quick_wakeup);
         let waiters = HashMap::new();
         let state = EngineState {
             clock: config.clock.clone(),
