@@ -294,6 +294,16 @@ def test_a_task_can_use_a_process_pool(work):
     assert tasks.use_process_pool.send().result(TIMEOUT) == [1, 2]
 
 
+def test_a_forked_child_can_be_terminated_from_its_first_moment(work):
+    work()
+    assert tasks.terminate_new_children.send().result(TIMEOUT) == [-signal.SIGTERM] * 20
+
+
+def test_a_forked_child_can_be_interrupted(work):
+    work()
+    assert tasks.interrupt_a_child.send().result(TIMEOUT) == 130
+
+
 def test_a_process_is_replaced_after_so_many_jobs(work):
     jobs = [tasks.pid.send() for _ in range(6)]
     work("--max-jobs-per-process", "2", "--concurrency", "1")

@@ -5,6 +5,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -142,6 +143,29 @@ def pass_on() -> str:
 def use_process_pool() -> list[int]:
     with multiprocessing.get_context("fork").Pool(2) as pool:
         return pool.map(abs, [-1, -2])
+
+
+@app.task
+def terminate_new_children() -> list[int]:
+    statuses = []
+    for _ in range(20):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+        child.start()
+        child.terminate()
+        child.join()
+        statuses.append(child.exitcode)
+    return statuses
+
+
+@app.task
+def interrupt_a_child() -> int:
+    if (child := os.fork()) == 0:
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            os._exit(130)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 _arrived = []

@@ -239,10 +239,29 @@ def _leave_signals_to_supervisor() -> None:
     """Has this process outlast a SIGTERM to all of a service's processes, as systemd sends it.
 
     A handler that does nothing is not inherited by programs that tasks start, as SIG_IGN would be.
+    A forked child does inherit it. So the signals stay blocked there until the child has its usual
+    handlers back, or a `terminate` right after the fork would be lost.
     """
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+    def do_nothing(*_: object) -> None:
+        pass
+
+    usual = {it: signal.signal(it, do_nothing) for it in (signal.SIGTERM, signal.SIGINT)}
+    forking_thread = threading.local()
+
+    def block() -> None:
+        forking_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, usual)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking_thread.mask)
+
+    def restore_and_unblock() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is do_nothing:
+                signal.signal(number, handler)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_and_unblock)
 
 
 def main(channel_fd: int, lifeline: int) -> None:
