@@ -166,7 +166,7 @@ fn a_subscriber_works_on_through_a_stalled_sync_and_gets_its_receipts_afterwards
         }
     }
     // This round trip gives the connection a turn in which it could run further ahead.
-    assert_eq!(server.http("GET /healthz", &[], "").status, 200);
+    expect_health(&server);
     assert!(client.0.buffer().is_empty() && is_unanswered(client.0.get_ref()));
     drop(stall);
     let frames: Vec<_> = (0..18).map(|_| client.next().unwrap()).collect();
