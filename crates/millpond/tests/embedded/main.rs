@@ -4,6 +4,7 @@
 mod damage;
 mod panics;
 mod queues;
+mod space;
 mod topics;
 
 use std::sync::Arc;
