@@ -54,10 +54,25 @@ impl Postgres {
     /// Does the work that calls have left for later, as a broker soon would. It also raises the
     /// queues' floors, which a broker does only once a queue has been through many messages.
     pub async fn maintain(&self) {
-        let sql = "select maintain();
-                   select _raise_floors(_floors(id, _now()), array[_lane(1), _lane(2)])
-                   from queues";
+        self.do_due_work().await;
+        let sql =
+            "select _raise_floors(_floors(id, _now()), array[_lane(1), _lane(2)]) from queues";
         self.execute(sql).await;
+    }
+
+    /// Calls `maintain()` until nothing more is due. It first checks that each queue's tally agrees
+    /// with its rows, since a broker would quietly correct a tally that is below zero.
+    async fn do_due_work(&self) {
+        let sql = "do $$ declare wrong text; begin
+            select string_agg(format('%s, not %s', t, r), '; ') into wrong
+            from _tallied(array(select id from queues)) t, _count_rows(t.id) r
+            where (t.scheduled, t.ready, t.leased, t.dead) <> (r.scheduled, r.ready, r.leased, r.dead);
+            assert wrong is null, 'a tally is ' || wrong;
+        end $$";
+        self.execute(sql).await;
+        let maintain =
+            async || self.client.query_typed_one("select maintain()", &[]).await.unwrap();
+        while maintain().await.get::<_, i64>(0) > 0 {}
     }
 
     /// Moves the clock on, and does all that has fallen due. The brokers' pulse keeps up with the
@@ -67,9 +82,10 @@ impl Postgres {
         let now = self.now.unix_millis();
         let tick = format!(
             "update millpond.pulse set at = {now};
-             select setval('millpond.test_clock', {now}); select millpond.maintain()"
+             select setval('millpond.test_clock', {now})"
         );
         self.execute(&tick).await;
+        self.do_due_work().await;
         self.wait_for_schedules().await;
     }
 

@@ -134,7 +134,7 @@ async fn fill_and_move(source: &Cluster, target: &Cluster) {
     broker.send_batch(Q, ["taken", "old"]).await.unwrap();
     broker.receive(Q, Receive::new().lease(Limit::Unlimited)).await.unwrap();
     broker.close().await.unwrap();
-    let is_marked = "select from millpond.maintain(); select count(*) from millpond.ticket_mark, millpond.topics where inbox_floor > 0";
+    let is_marked = "select from millpond.maintain(); select count(*) from millpond.ticket_mark, millpond.floors where tickets[2] > 0";
     assert_eq!(sql(&client, is_marked).await.last().unwrap(), "1");
 
     source.admin(&["create publication everything for all tables"]);

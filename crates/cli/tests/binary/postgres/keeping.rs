@@ -32,7 +32,8 @@ async fn maintenance_leaves_only_the_latest_of_many_batches() {
     let database = migrated().await;
     let client = connect(&database.url).await;
     let run = async |statement: &str| sql(&client, statement).await;
-    run(&format!("{SEND_THREE}; {ACK_THREE}; update millpond.queues set keep_last = 4")).await;
+    run(SEND_THREE).await;
+    run(&format!("{ACK_THREE}; update millpond.queues set keep_last = 4")).await;
     // These are more packs than one step removes.
     run(&format!("{SEND_THREE}; {ACK_THREE};").repeat(1100)).await;
     while run("select millpond.maintain()").await != ["0"] {}
@@ -71,10 +72,12 @@ async fn a_job_is_found_at_every_moment_of_its_ack() {
 async fn maintenance_says_that_more_is_due_until_it_has_been_through_all_queues() {
     let database = migrated().await;
     let client = connect(&database.url).await;
-    for queue in 0..40 {
-        sql(&client, &format!("{SEND_THREE}; {ACK_THREE}").replace("jobs", &queue.to_string()))
-            .await;
+    for queue in 0..250 {
+        for statement in [SEND_THREE, ACK_THREE] {
+            sql(&client, &statement.replace("jobs", &queue.to_string())).await;
+        }
     }
+    assert_eq!(sql(&client, "select count(*) from millpond.packs").await, ["250"]);
     while sql(&client, "select millpond.maintain()").await != ["0"] {}
     assert_eq!(sql(&client, "select count(*) from millpond.packs").await, ["0"]);
 }
@@ -85,7 +88,8 @@ async fn a_purge_removes_the_jobs_that_another_transaction_is_unpacking() {
     let observer = connect(&database.url).await;
     // This lock keeps the broker's own maintenance from unpacking the jobs first.
     sql(&tidying, "begin; set local search_path = millpond; select _lock('maintain', 0)").await;
-    sql(&observer, &format!("{SEND_THREE}; {ACK_THREE}")).await;
+    sql(&observer, SEND_THREE).await;
+    sql(&observer, ACK_THREE).await;
     sql(&tidying, "select maintain()").await;
     let commit = commit_once_waited_for(&tidying, "advisory", &observer);
     assert_eq!(tokio::join!(broker.purge("jobs", Purge::All), commit).0, Ok(3));

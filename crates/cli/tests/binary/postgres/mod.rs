@@ -3,10 +3,12 @@
 
 mod bundles;
 mod connections;
+mod costs;
 mod deployments;
 mod fleet;
 mod keeping;
 mod like_psql;
+mod locks;
 mod mid_migration;
 mod plans;
 mod rules;

@@ -7,7 +7,7 @@ use crate::harness::Server;
 
 /// Starts a server on a new database, and connects to both. The server is the binary, so that these
 /// tests can be run against another build.
-async fn served() -> (Database, Server, Broker, Client) {
+pub async fn served() -> (Database, Server, Broker, Client) {
     let database = Database::new();
     let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
     let is_ready = async || (server.http("GET /readyz", &[], "").status == 200).then_some(());

@@ -144,42 +144,6 @@ async fn a_duplicate_waits_for_its_original_and_holds_up_no_other_send() {
 }
 
 #[tokio::test]
-async fn a_settlement_that_waits_for_a_locked_job_holds_up_no_other_key() {
-    for is_commit in [true, false] {
-        let (database, broker, mut client) = broker_and_client().await;
-        let worker = connect(&database.url).await;
-        let locked = || NewMessage::new("locked").id("x").key("one");
-        broker.send(Q, locked()).await.unwrap();
-        let job = take(&broker).await;
-        let keyed = |body| NewMessage::new(body).key("other");
-        broker.send_batch(Q, ["first", "second"].map(keyed)).await.unwrap();
-        let first = take(&broker).await;
-        let transaction = client.transaction().await.unwrap();
-        assert!(send(&transaction, Q, locked()).await.unwrap().duplicate);
-        // This ack leaves a turn to be given, which is due work that needs the queue's gate.
-        ack(&worker, Q, &first.receipt).await.unwrap();
-
-        let settle = async {
-            if is_commit {
-                broker.commit(Commit::new().ack(Q, &job.receipt).send(Q, "next")).await.unwrap();
-            } else {
-                let outcomes = broker.release(Q, [&job.receipt], Duration::ZERO).await.unwrap();
-                assert_eq!(outcomes, [Outcome::Ok]);
-            }
-        };
-        let others = async {
-            let waiting = "select from pg_stat_activity
-                           where datname = current_database() and wait_event = 'transactionid'";
-            eventually("the settlement waits", async || sql(&worker, waiting).await.pop()).await;
-            assert_eq!(take(&broker).await.body, b"second");
-            transaction.commit().await.unwrap();
-        };
-        tokio::join!(settle, others);
-        assert_eq!(bodies(&broker).await, [if is_commit { "next" } else { "locked" }]);
-    }
-}
-
-#[tokio::test]
 async fn a_commit_with_two_spellings_of_one_receipt_is_refused() {
     let (_database, broker, _client) = broker_and_client().await;
     broker.send(Q, "job").await.unwrap();
@@ -249,7 +213,10 @@ async fn a_send_that_commits_after_thousands_have_passed_it_is_next() {
         .unwrap();
     pass_jobs().await;
     transaction.commit().await.unwrap();
-    assert_eq!(sql(&worker, "select tickets[2] > 10000 from millpond.floors").await, ["t"]);
+    assert_eq!(
+        sql(&worker, "select bool_and(tickets[2] > 10000) from millpond.floors").await,
+        ["t"]
+    );
     assert_eq!(
         sql(&worker, "select body from millpond.receive('jobs', 9)").await,
         ["late", "delayed"]

@@ -401,7 +401,7 @@ async fn what_a_later_release_has_added_is_kept() {
     let client = connect(&database.url).await;
     let later = "alter table millpond.queues add colour text; alter table millpond.defaults add colour text;
         update millpond.defaults set colour = 'blue'; select millpond.send('jobs', 'job'), millpond.publish('news', 'event');
-        update millpond.queues set colour = 'red';
+        commit; update millpond.queues set colour = 'red';
         update millpond.messages set extra = '{\"a\":1}'; update millpond.inbox set extra = '{\"b\":2}'";
     sql(&client, later).await;
 

@@ -9,10 +9,11 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Database;
+use super::allowance::{Allowance, DEADLINE, LOCK_TIMEOUT};
 use super::connection::Connection;
 use super::pool::within;
 use super::schedules::Runner;
-use super::statement::{DEADLINE, Failure, LOCK_TIMEOUT, value};
+use super::statement::{Failure, value};
 use super::waiters::Subject;
 use crate::{Error, Result};
 
@@ -25,6 +26,8 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long notifications are gathered, since notifying takes a lock over the whole cluster.
 const NOTIFY_INTERVAL: Duration = Duration::from_millis(10);
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a broker looks for queues that are due to be counted again.
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(10);
 /// How often a broker checks whether a pooler still keeps it from listening for notifications.
 const POOLER_INTERVAL: Duration = Duration::from_mins(10);
 /// A task pauses this many times as long as its last statement took, to keep its load low.
@@ -43,6 +46,7 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
         collect_replies(database.clone()).boxed(),
         beat(database.clone()).boxed(),
         maintain(database.clone()).boxed(),
+        recount(database.clone()).boxed(),
         super::topics::watch_overdue(database.clone()).boxed(),
         run_schedules(database.clone()).boxed(),
     ])
@@ -176,7 +180,8 @@ async fn beat(database: Arc<Database>) {
     loop {
         sleep(CHORE_INTERVAL).await;
         // `maintain` logs it if the database is unreachable.
-        let _ = database.pool.run(BEAT, &[LOCK_TIMEOUT, &None::<bool>]).await;
+        let _ =
+            database.pool.run_with(Allowance::URGENT, BEAT, &[LOCK_TIMEOUT, &None::<bool>]).await;
     }
 }
 
@@ -186,12 +191,12 @@ async fn maintain(database: Arc<Database>) {
     loop {
         sleep(pause).await;
         let began = Instant::now();
-        let sql = "select millpond.maintain(), millpond._call_max_message_size()";
-        let rows = database.pool.run(sql, &[]).await;
+        let sql = "select handled, has_more, millpond._call_max_message_size() from millpond._call_maintain($1)";
+        let rows = database.pool.run(sql, &[LOCK_TIMEOUT]).await;
         let handled = rows.map_err(Error::from).and_then(|rows| {
             let handled = value::<i64>(&rows)?;
-            database.max_message_bytes.store(rows[0].get::<_, i64>(1) as usize, Relaxed);
-            Ok(handled)
+            database.max_message_bytes.store(rows[0].get::<_, i64>(2) as usize, Relaxed);
+            Ok((handled, rows[0].get::<_, bool>(1)))
         });
         match &handled {
             Err(error) if !was_failing => tracing::error!("{error}"),
@@ -200,11 +205,24 @@ async fn maintain(database: Arc<Database>) {
         }
         was_failing = handled.is_err();
         pause = match handled {
-            Ok(1000..) => Duration::ZERO,
-            Ok(1..) => began.elapsed().max(WATCH_INTERVAL),
+            Ok((1000.., _) | (_, true)) => Duration::ZERO,
+            Ok((1.., _)) => began.elapsed().max(WATCH_INTERVAL),
             Ok(_) => (began.elapsed() * IDLE_FACTOR).max(CHORE_INTERVAL),
             Err(_) => CHORE_INTERVAL,
         };
+    }
+}
+
+/// Checks the queues' tallies against their rows. That takes time for each message, so it is no part
+/// of `maintain`, whose locks other calls wait for.
+async fn recount(database: Arc<Database>) {
+    loop {
+        let began = Instant::now();
+        let sql = "select millpond._call_recount($1)";
+        // `maintain` logs it if the database is unreachable.
+        let rows = database.pool.run_with(Allowance::LONG, sql, &[LOCK_TIMEOUT]).await;
+        let has_counted = rows.is_ok_and(|rows| value(&rows) == Ok(true));
+        sleep(if has_counted { began.elapsed() } else { RECOUNT_INTERVAL }).await;
     }
 }
 

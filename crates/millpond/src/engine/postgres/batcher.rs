@@ -6,15 +6,18 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use millpond_core::check::MAX_BATCH;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Database;
+use super::allowance::{Allowance, LARGE_BYTES, Size};
 use super::pool::within;
-use super::statement::{DEADLINE, Failure, Kind, LARGE_BYTES, LockTimeout};
+use super::statement::{Failure, Kind};
 use super::tasks::spawn;
 use crate::Result;
 use crate::engine::closed;
@@ -27,15 +30,14 @@ pub trait Batch: Sized + 'static {
 
     fn batcher(database: &Database) -> &Batcher<Self>;
 
-    /// Returns how many messages a call has, and their bytes.
-    fn size(call: &Self::Call) -> (usize, usize);
+    fn size(call: &Self::Call) -> Size;
 
     /// Runs `calls` as one statement, and returns an answer for each.
     fn run(
         database: &Arc<Database>,
         key: &Self::Key,
         calls: &[Self::Call],
-        lock_timeout: LockTimeout,
+        allowance: Allowance,
     ) -> impl Future<Output = Result<Vec<Self::Answer>, Failure>> + Send;
 }
 
@@ -60,9 +62,11 @@ pub async fn submit<B: Batch>(
     call: B::Call,
 ) -> Result<B::Answer> {
     // A large call would gain nothing by sharing, and would hold the backlog up for long.
-    if B::size(&call).1 > LARGE_BYTES {
+    let size = B::size(&call);
+    let allowance = Allowance::of(size);
+    if size.bytes > LARGE_BYTES {
         let calls = [call];
-        let answers = B::run(database, &key, &calls, LockTimeout::FULL).boxed().await;
+        let answers = B::run(database, &key, &calls, allowance).boxed().await;
         return answers?.pop().ok_or_else(closed);
     }
     let (reply, answer) = oneshot::channel();
@@ -71,24 +75,55 @@ pub async fn submit<B: Batch>(
         Backlog::<B>::new()
     };
     B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
-    Ok(within(DEADLINE, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
+    Ok(within(allowance.deadline, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
 }
 
 async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
-    while let Some((calls, replies)) = take::<B>(&database, &key) {
-        match B::run(&database, &key, &calls, LockTimeout::BRIEF).await {
+    while let Some(taken) = take::<B>(&database, &key) {
+        run_shared::<B>(&database, &key, taken, false).await;
+        // Yield, so that the callers that were just answered can add their next calls in time for
+        // the next batch.
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Runs calls as one statement, and answers them. If that fails, it runs them in halves until the
+/// call at fault is alone, so that one call neither fails the others nor keeps them waiting.
+///
+/// Calls that are locked out leave the backlog's task, and go on `is_aside` in tasks of their own.
+fn run_shared<'a, B: Batch>(
+    database: &'a Arc<Database>,
+    key: &'a B::Key,
+    (mut calls, mut replies): Taken<B>,
+    is_aside: bool,
+) -> BoxFuture<'a, ()> {
+    let go_aside = |taken: Taken<B>| {
+        let (database, key) = (database.clone(), key.clone());
+        spawn(async move { run_shared::<B>(&database, &key, taken, true).await });
+    };
+    Box::pin(async move {
+        let is_alone = calls.len() == 1;
+        let mut allowance = Allowance::of(calls.iter().map(B::size).sum());
+        if !(is_alone && is_aside) {
+            allowance.patience = Duration::ZERO;
+        }
+        match B::run(database, key, &calls, allowance).await {
             Ok(answers) => {
                 for (reply, answer) in replies.into_iter().zip(answers) {
                     let _ = reply.send(Ok(answer));
                 }
             }
-            // Run each call by itself, so that one call neither fails the others nor blocks the
-            // backlog while it waits for a lock.
-            Err(Failure { kind, .. })
-                if kind == Kind::LockedOut || (kind != Kind::Unknown && calls.len() > 1) =>
-            {
-                for (call, reply) in calls.into_iter().zip(replies) {
-                    spawn(run_alone::<B>(database.clone(), key.clone(), call, reply));
+            Err(Failure { kind: Kind::LockedOut, .. }) if is_alone && !is_aside => {
+                go_aside((calls, replies));
+            }
+            Err(Failure { kind, .. }) if kind != Kind::Unknown && !is_alone => {
+                let middle = calls.len() / 2;
+                let later = (calls.split_off(middle), replies.split_off(middle));
+                for half in [(calls, replies), later] {
+                    match kind {
+                        Kind::LockedOut => go_aside(half),
+                        _ => run_shared::<B>(database, key, half, is_aside).await,
+                    }
                 }
             }
             Err(Failure { error, .. }) => {
@@ -97,28 +132,7 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
                 }
             }
         }
-        // Yield, so that the callers that were just answered can add their next calls in time for
-        // the next batch.
-        tokio::task::yield_now().await;
-    }
-}
-
-async fn run_alone<B: Batch>(
-    database: Arc<Database>,
-    key: B::Key,
-    call: B::Call,
-    reply: Answerer<B>,
-) {
-    let calls = [call];
-    let run = |lock_timeout| B::run(&database, &key, &calls, lock_timeout);
-    let answers = match run(LockTimeout::BRIEF).await {
-        Err(Failure { kind: Kind::LockedOut, .. }) => {
-            database.pool.with_slow_permit(run(LockTimeout::FULL)).await
-        }
-        answers => answers,
-    };
-    let _ =
-        reply.send(answers.map_err(Into::into).and_then(|mut all| all.pop().ok_or_else(closed)));
+    })
 }
 
 /// Takes the next batch of calls whose callers still wait. If there are none, it removes the
@@ -134,8 +148,8 @@ fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
             continue;
         }
         let size = B::size(&call);
-        messages += size.0.max(1);
-        bytes += size.1;
+        messages += size.messages.max(1);
+        bytes += size.bytes;
         if !taken.0.is_empty() && (messages > MAX_BATCH || bytes > LARGE_BYTES) {
             backlog.push_front((call, reply));
             break;

@@ -6,8 +6,9 @@ use millpond_core::internal::*;
 use millpond_core::operations::*;
 
 use super::Postgres;
+use super::allowance::LOCK_TIMEOUT;
 use super::columns::{json, stored};
-use super::statement::{LOCK_TIMEOUT, value};
+use super::statement::value;
 use crate::{Bundle, Member, Page, Result};
 
 #[async_trait]

@@ -60,7 +60,7 @@ impl Engine for Postgres {
 
     async fn check_ready(&self) -> Result<()> {
         // This writes nothing, but a standby refuses it.
-        self.run("delete from millpond.uncreated_queues where false", &[]).await.map(drop)
+        self.run_urgent("delete from millpond.uncreated_queues where false", &[]).await.map(drop)
     }
 
     async fn close(&self) -> Result<()> {

@@ -8,12 +8,13 @@ use millpond_core::stored::StoredSchedule;
 use millpond_schema::NewSchema;
 
 use super::Postgres;
+use super::allowance::LOCK_TIMEOUT;
 use super::columns::{self, CommitColumns};
 use super::paging::{page, page_range};
 use super::schedules::{SCHEDULE, ScheduleRow};
 use super::schema_row::{SCHEMA, schema_from};
 use super::send::name_message_at_fault;
-use super::statement::{LOCK_TIMEOUT, Parameters, value};
+use super::statement::{Parameters, value};
 use crate::engine::{blocking, shared_rules};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
 

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio_postgres::Client;
 
+use super::allowance::DEADLINE;
 use super::connection::Connection;
 use super::migrate::SchemaStatus;
 use super::pool::{Pool, within};
 use super::script::VERSION;
-use super::statement::{self, DEADLINE, Failure, value};
+use super::statement::{self, Failure, value};
 use super::{Target, migrate};
 use crate::Result;
 

@@ -20,9 +20,10 @@ use tokio_postgres::{AsyncMessage, Client, Config, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::Target;
+use super::allowance::DEADLINE;
 use super::libpq::Host;
 use super::script::VERSION;
-use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, no_answer};
+use super::statement::{self, Failure, Kind, Parameters, cause, no_answer};
 use super::tasks::{spawn, spawn_clean_up};
 use crate::engine::NOTICE;
 use crate::{Error, ErrorCode, Result};

@@ -9,8 +9,9 @@ use millpond_core::why::MOST_COUNTED;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::Row;
 
+use super::allowance::{Allowance, JOB_LOCK_TIMEOUT};
 use super::receive::{message_from, receipt_from};
-use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, value};
+use super::statement::{Failure, Kind, value};
 use super::waiters::Subject;
 use super::{Postgres, columns};
 use crate::{Message, Result};
@@ -36,9 +37,15 @@ impl Postgres {
         let deadline = Instant::now() + wait;
         let waiter = self.database.waiters.join(wait, || Subject::Job(queue.into(), id.into()));
         let sql = "select * from millpond._call_await($1, $2, $3)";
+        let allowance = Allowance::USUAL.with_patience(Duration::ZERO);
         let waited = async {
             loop {
-                match self.database.pool.run(sql, &[&LockTimeout::BRIEF.0, &queue, &id]).await {
+                match self
+                    .database
+                    .pool
+                    .run_with(allowance, sql, &[JOB_LOCK_TIMEOUT, &queue, &id])
+                    .await
+                {
                     Err(Failure { kind: Kind::LockedOut, .. }) if Instant::now() < deadline => {
                         sleep(LOCKED_PAUSE).await;
                     }
@@ -80,7 +87,7 @@ impl Perform<ShowMessage> for Postgres {
 impl Perform<RetryMessage> for Postgres {
     async fn perform(&self, RetryMessage { ref queue, ref id }: RetryMessage) -> Result<Message> {
         let sql = "select * from millpond._call_retry($1, $2, $3, $4)";
-        let rows = self.run(sql, &[LOCK_TIMEOUT, queue, id, &(MOST_COUNTED as i64)]).await?;
+        let rows = self.run(sql, &[JOB_LOCK_TIMEOUT, queue, id, &(MOST_COUNTED as i64)]).await?;
         self.database.waiters.wake_queue(queue);
         self.explained(queue, id, &rows)
     }

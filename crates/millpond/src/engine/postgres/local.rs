@@ -10,11 +10,13 @@ use millpond_core::operations::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
+use super::allowance::{Allowance, JOB_LOCK_TIMEOUT};
+use super::batcher::Batch;
 use super::columns::{CommitColumns, QueueRow, millis, storable, stored};
 use super::receive::{message_from, receipt_from};
-use super::send::COMMIT;
+use super::send::{COMMIT, Sending};
 use super::settle::outcome;
-use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, value};
+use super::statement::{Failure, Kind, value};
 use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
@@ -61,7 +63,7 @@ impl Perform<ShowDatabaseId> for Postgres {
 impl Perform<PurgeDead> for Postgres {
     async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let sql = "select millpond._call_purge_dead($1, $2, $3)";
-        value(&self.run(sql, &[LOCK_TIMEOUT, queue, id]).await?)
+        value(&self.run(sql, &[JOB_LOCK_TIMEOUT, queue, id]).await?)
     }
 }
 
@@ -81,7 +83,8 @@ impl Perform<MoveDead> for Postgres {
         // The commit may not run, so it cannot be left to notice a new schema. A bad body is
         // refused whether or not the message is dead.
         database.learn_schema(columns.targets[0]).await?;
-        match database.store(&commits, &columns, LockTimeout::FULL, &sql, &[queue, id]).await {
+        let allowance = Allowance::of(Sending::size(&commits[0]));
+        match database.store(&commits, &columns, allowance, &sql, &[queue, id]).await {
             Ok(rows) if value(&rows)? => {
                 database.seen.note(columns.targets[0], |seen| seen.sent += 1);
                 Ok(Moved::Done)
@@ -123,10 +126,10 @@ impl Perform<ExtendCapped> for Postgres {
         let sql = "select * from millpond._call_extend_capped($1, $2, $3, $4, $5, $6, $7, $8, $9)";
         let receipt = storable(receipt);
         let rows = self
-            .run(
+            .run_urgent(
                 sql,
                 &[
-                    LOCK_TIMEOUT,
+                    JOB_LOCK_TIMEOUT,
                     queue,
                     &receipt,
                     &more,

@@ -5,10 +5,11 @@ use std::time::Duration;
 use tokio_postgres::Client;
 
 use super::Target;
+use super::allowance::DEADLINE;
 use super::connection::Connection;
 use super::pool::within;
 use super::script::{self, BEGIN, FIND_SUPERSEDED, FIND_VERSION, RELEASE, VERSION};
-use super::statement::{self, DEADLINE, Failure, Kind, value};
+use super::statement::{self, Failure, Kind, value};
 use crate::engine::NOTICE;
 use crate::{Error, ErrorCode, Result};
 

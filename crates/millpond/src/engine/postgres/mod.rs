@@ -3,6 +3,7 @@
 //! Each call is one unnamed statement that commits by itself. So calls work through a pooler, and a
 //! broker that freezes keeps no lock. A broker has no state that another broker would need.
 
+mod allowance;
 mod background;
 mod batcher;
 mod bundles;
@@ -47,6 +48,7 @@ use tokio_postgres::Row;
 
 use crate::Result;
 use crate::inbox::Inboxes;
+use allowance::Allowance;
 pub use libpq::{Target, names_a_database};
 use pool::Pool;
 use statement::Parameters;
@@ -111,6 +113,10 @@ impl Postgres {
     }
 
     async fn run_long(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
-        Ok(self.database.pool.run_long(sql, parameters).await?)
+        Ok(self.database.pool.run_with(Allowance::LONG, sql, parameters).await?)
+    }
+
+    async fn run_urgent(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
+        Ok(self.database.pool.run_with(Allowance::URGENT, sql, parameters).await?)
     }
 }

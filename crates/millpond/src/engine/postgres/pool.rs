@@ -7,20 +7,25 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout};
 use tokio_postgres::Row;
 
 use super::Target;
+use super::allowance::{Allowance, Class, DEADLINE, Pauses};
 use super::connection::Connection;
-use super::statement::{
-    DEADLINE, Failure, Kind, LARGE_BYTES, LONG_DEADLINE, Parameters, no_answer,
-};
+use super::statement::{Failure, Kind, Parameters, no_answer};
 use crate::engine::closed;
 use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result};
 
-pub const CONNECTIONS: usize = 16;
+const CONNECTIONS: usize = 16;
+/// How many of the connections only urgent statements may use.
+const RESERVED: usize = 2;
+/// How many connections long statements may use at once.
+const FOR_LONG: usize = 6;
+/// How many connections may be used at once by statements that keep being locked out.
+const FOR_LOCKED_OUT: usize = 4;
 /// How often a statement is run if it keeps losing deadlocks.
 const TRIES: usize = 4;
 
@@ -28,8 +33,10 @@ pub struct Pool {
     pub target: Target,
     idle: Mutex<Vec<Connection>>,
     permits: Semaphore,
-    /// The permits for statements that may take long, which must leave connections for the others.
-    slow_permits: Semaphore,
+    /// These three each keep one kind of statement from taking all the `permits`.
+    unreserved: Semaphore,
+    for_long: Semaphore,
+    for_locked_out: Semaphore,
     /// The index of the host that last worked.
     host: AtomicUsize,
     /// The error that calls get until the broker has started.
@@ -41,13 +48,13 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(target: Target) -> Self {
-        let permits = Semaphore::new(CONNECTIONS);
-        let slow_permits = Semaphore::new(CONNECTIONS / 2);
         Self {
             target,
             idle: Mutex::default(),
-            permits,
-            slow_permits,
+            permits: Semaphore::new(CONNECTIONS),
+            unreserved: Semaphore::new(CONNECTIONS - RESERVED),
+            for_long: Semaphore::new(FOR_LONG),
+            for_locked_out: Semaphore::new(FOR_LOCKED_OUT),
             host: AtomicUsize::new(0),
             not_ready: Mutex::default(),
             overdue: Overdue::default(),
@@ -73,38 +80,53 @@ impl Pool {
     }
 
     pub async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>, Failure> {
-        within(DEADLINE, self.run_on_any(sql, parameters, DEADLINE)).await
+        self.run_with(Allowance::USUAL, sql, parameters).await
     }
 
-    /// Runs a statement that stores this many bytes of messages.
-    pub async fn run_storing(
+    pub async fn run_with(
         &self,
-        bytes: usize,
+        allowance: Allowance,
         sql: &str,
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        match bytes > LARGE_BYTES {
-            true => self.run_long(sql, parameters).await,
-            false => self.run(sql, parameters).await,
+        // A long statement's time starts with its turn, so that it is not cut off halfway.
+        let _turn = match allowance.class {
+            Class::Long => Some(take(&self.for_long, allowance.deadline).await?),
+            _ => None,
+        };
+        let result =
+            within(allowance.deadline, self.run_patiently(allowance, sql, parameters)).await;
+        if let Err(Failure { kind: Kind::Unknown, .. }) = result {
+            // The idle connections have most likely failed in the same way.
+            self.idle.lock().clear();
         }
+        result.map_err(|failure| Failure { error: self.overdue.explain(failure.error), ..failure })
     }
 
-    /// Runs a statement that may take long, such as one that goes through all of a queue's
-    /// messages.
-    pub async fn run_long(
+    /// Runs a statement, and again after a pause for as long as it is locked out.
+    async fn run_patiently(
         &self,
+        allowance: Allowance,
         sql: &str,
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        self.with_slow_permit(self.run_on_any(sql, parameters, LONG_DEADLINE)).await
-    }
-
-    pub async fn with_slow_permit<T>(
-        &self,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        let _permit = take(&self.slow_permits).await?;
-        work.await
+        let mut pauses = Pauses::within(allowance.patience);
+        let mut lock_outs = 0;
+        loop {
+            let began = Instant::now();
+            // Being locked out once can be chance, so the second try goes ahead of the hopeless.
+            let turn = match lock_outs {
+                0 | 1 => None,
+                _ => Some(take(&self.for_locked_out, allowance.patience).await?),
+            };
+            let result = self.run_on_any(allowance.class, sql, parameters).await;
+            drop(turn);
+            let is_locked_out = matches!(result, Err(Failure { kind: Kind::LockedOut, .. }));
+            if !is_locked_out || !pauses.pause_after(began.elapsed()).await {
+                return result;
+            }
+            lock_outs += 1;
+        }
     }
 
     pub async fn close(&self) {
@@ -117,11 +139,15 @@ impl Pool {
 
     async fn run_on_any(
         &self,
+        class: Class,
         sql: &str,
         parameters: &Parameters<'_>,
-        deadline: Duration,
     ) -> Result<Vec<Row>, Failure> {
-        let _permit = take(&self.permits).await?;
+        let _unreserved = match class {
+            Class::Urgent => None,
+            _ => Some(take(&self.unreserved, DEADLINE).await?),
+        };
+        let _permit = take(&self.permits, DEADLINE).await?;
         let idle =
             std::iter::from_fn(|| self.idle.lock().pop()).find(|idle| !idle.client.is_closed());
         let mut connection = match idle {
@@ -130,25 +156,23 @@ impl Pool {
         };
         let mut tries = 1;
         let result = loop {
-            match within(deadline, connection.run(sql, parameters)).await {
+            match connection.run(sql, parameters).await {
                 Err(Failure { kind: Kind::Collided, .. }) if tries < TRIES => tries += 1,
                 result => break result,
             }
         };
-        if let Err(Failure { kind: Kind::Unknown, .. }) = result {
-            // The idle connections have most likely failed in the same way.
-            self.idle.lock().clear();
-        } else if !self.permits.is_closed() {
+        let has_failed = matches!(result, Err(Failure { kind: Kind::Unknown, .. }));
+        if !has_failed && !self.permits.is_closed() {
             self.idle.lock().push(connection);
         }
-        result.map_err(|failure| Failure { error: self.overdue.explain(failure.error), ..failure })
+        result
     }
 }
 
-async fn take(permits: &Semaphore) -> Result<tokio::sync::SemaphorePermit<'_>> {
+async fn take(permits: &Semaphore, longest_wait: Duration) -> Result<SemaphorePermit<'_>> {
     let busy =
         |_| Error::new(ErrorCode::Unavailable, "all connections to PostgreSQL are busy; try again");
-    timeout(DEADLINE, permits.acquire()).await.map_err(busy)?.map_err(|_| closed())
+    timeout(longest_wait, permits.acquire()).await.map_err(busy)?.map_err(|_| closed())
 }
 
 /// Runs `work`, and fails with an unknown outcome if it takes longer than `deadline`.

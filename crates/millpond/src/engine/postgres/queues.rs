@@ -6,10 +6,11 @@ use millpond_core::internal::*;
 use millpond_core::operations::*;
 
 use super::Postgres;
+use super::allowance::LOCK_TIMEOUT;
 use super::columns::{QueueRow, storable, stored};
 use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
-use super::statement::{LOCK_TIMEOUT, Parameters, value};
+use super::statement::{Parameters, value};
 use crate::engine::{import, shared_rules};
 use crate::{Error, ErrorCount, Message, Page, Purge, Queue, Redrive, Result};
 
@@ -154,7 +155,7 @@ impl Perform<DeleteQueue> for Postgres {
 #[async_trait]
 impl Perform<ShowQueue> for Postgres {
     async fn perform(&self, ShowQueue { ref queue }: ShowQueue) -> Result<Queue> {
-        queue_from(value(&self.run_long("select millpond._call_queue($1)", &[queue]).await?)?)
+        queue_from(value(&self.run("select millpond._call_queue($1)", &[queue]).await?)?)
     }
 }
 
@@ -162,7 +163,7 @@ impl Perform<ShowQueue> for Postgres {
 impl Perform<ListQueues> for Postgres {
     async fn perform(&self, ListQueues { page: query }: ListQueues) -> Result<Page<Queue>> {
         let (after, most) = page_range(query.after.as_deref(), query.limit());
-        let rows = self.run_long("select millpond._call_queues($1, $2)", &[&after, &most]).await?;
+        let rows = self.run("select millpond._call_queues($1, $2)", &[&after, &most]).await?;
         let queues = rows.iter().map(|row| queue_from(row.get(0))).collect::<Result<_>>()?;
         Ok(page(queues, query.limit(), |queue| &queue.name))
     }

@@ -8,9 +8,10 @@ use millpond_core::internal::*;
 use tokio_postgres::Row;
 
 use super::Database;
+use super::allowance::{Allowance, LOCK_TIMEOUT, Size};
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{MessageRow, millis, overriding};
-use super::statement::{Failure, Kind, LockTimeout};
+use super::statement::{Failure, Kind};
 use super::tasks::spawn_clean_up;
 use super::vitals::age;
 use super::waiters::Subject;
@@ -18,9 +19,9 @@ use crate::engine::Stop;
 use crate::{Delivery, Message, Receive, Result};
 
 const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8)";
-/// How long a receive waits for a queue's gate, the lock for its keys and limits. If an
+/// How long a receive keeps trying for a queue's gate, the lock for its keys and limits. If an
 /// application's transaction keeps the gate for longer, the receive gets nothing.
-const GATE_TIMEOUT: LockTimeout = LockTimeout(1000);
+const GATE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Reads a message from a row of the SQL type `_message`.
 pub fn message_from(row: &Row) -> Result<Message> {
@@ -84,15 +85,15 @@ impl Batch for Receiving {
         &database.receives
     }
 
-    fn size(request: &Receive) -> (usize, usize) {
-        (request.parts().max, 0)
+    fn size(request: &Receive) -> Size {
+        Size { messages: request.parts().max, bytes: 0 }
     }
 
     async fn run(
         database: &Arc<Database>,
         ReceiveKey { queue, lease, lease_if_endless, creates }: &ReceiveKey,
         requests: &[Receive],
-        _: LockTimeout,
+        allowance: Allowance,
     ) -> Result<Vec<UnseenDeliveries>, Failure> {
         let mut wanted = 0;
         let mut firsts = Vec::new();
@@ -103,7 +104,7 @@ impl Batch for Receiving {
         let workers: Vec<_> =
             requests.iter().map(|request| request.parts().worker.as_deref()).collect();
         let parameters = [
-            &GATE_TIMEOUT.0 as _,
+            LOCK_TIMEOUT as _,
             queue as _,
             creates as _,
             &wanted as _,
@@ -112,7 +113,9 @@ impl Batch for Receiving {
             &firsts as _,
             &workers as _,
         ];
-        let rows = match database.pool.run(DELIVER, &parameters).await {
+        // All receives of a queue need the same gate, so none would gain by running alone.
+        let allowance = allowance.with_patience(GATE_PATIENCE);
+        let rows = match database.pool.run_with(allowance, DELIVER, &parameters).await {
             Err(Failure { kind: Kind::LockedOut, .. }) => Vec::new(),
             rows => rows?,
         };

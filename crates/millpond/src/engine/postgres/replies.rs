@@ -9,9 +9,10 @@ use millpond_core::internal::*;
 use millpond_core::reply::{INBOX_BYTES, INBOX_REPLIES, ReplyAddress};
 
 use super::Database;
+use super::allowance::{Allowance, Size};
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{self, MessageColumns};
-use super::statement::{Failure, LockTimeout};
+use super::statement::Failure;
 use crate::{NewMessage, Result};
 
 pub struct Replying;
@@ -25,15 +26,15 @@ impl Batch for Replying {
         &database.replies
     }
 
-    fn size(messages: &Vec<NewMessage>) -> (usize, usize) {
-        (messages.len(), messages.iter().map(NewMessage::bytes).sum())
+    fn size(messages: &Vec<NewMessage>) -> Size {
+        Size { messages: messages.len(), bytes: messages.iter().map(NewMessage::bytes).sum() }
     }
 
     async fn run(
         database: &Arc<Database>,
         to: &ReplyAddress,
         calls: &[Vec<NewMessage>],
-        _: LockTimeout,
+        allowance: Allowance,
     ) -> Result<Vec<()>, Failure> {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
@@ -41,7 +42,10 @@ impl Batch for Replying {
         let most = INBOX_REPLIES as i64;
         let bytes = INBOX_BYTES as i64;
         let sql = "select millpond._call_reply($1, $2, $3, $4, $5, $6)";
-        database.pool.run(sql, &[&key, &bodies, &content_types, &headers, &most, &bytes]).await?;
+        database
+            .pool
+            .run_with(allowance, sql, &[&key, &bodies, &content_types, &headers, &most, &bytes])
+            .await?;
         database.waiters.wake_replies();
         Ok(vec![(); calls.len()])
     }

@@ -10,17 +10,24 @@ use millpond_core::stored::{StoredSchedule, plan_json, progress_json};
 use tokio_postgres::Row;
 
 use super::Database;
+use super::allowance::{Allowance, LARGE_BYTES, LOCK_TIMEOUT};
+use super::batcher::Batch;
 use super::columns::{self, CommitColumns};
-use super::send::COMMIT;
-use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, Parameters, value};
-use crate::{NewSchedule, Result, Schedule, Timestamp};
+use super::send::{COMMIT, Sending};
+use super::statement::{Failure, Kind, Parameters, value};
+use crate::{Commit, Error, NewSchedule, Result, Schedule, Timestamp};
 
 /// The columns of a [`ScheduleRow`].
 pub const SCHEDULE: &str = "name, revision, plan, progress, millpond._now()";
 /// An SQL expression whose value changes with any write to a schedule's row, even one by hand.
 const ROW_VERSION: &str = "xmin::text || ' ' || name";
 /// The placeholder in a run's history for the id that the run's message is about to get.
+/// `_call_save_runs` replaces it.
 const NEW_ID: &str = "@id";
+/// The most schedules that run in one statement.
+const MOST_RUNS: usize = 250;
+/// How long due runs are tried while they are locked out. That is short, since later runs wait.
+const RUN_PATIENCE: Duration = Duration::from_millis(100);
 
 /// A schedule as it was read, and the database's time then.
 pub struct ScheduleRow {
@@ -40,6 +47,23 @@ impl ScheduleRow {
     }
 }
 
+/// A schedule that is to run, with the parts of its row.
+#[derive(Clone, Copy)]
+struct Due<'a> {
+    read: &'a ScheduleRow,
+    plan: &'a NewSchedule,
+    progress: &'a Progress,
+}
+
+/// What a schedule is about to do.
+struct Run<'a> {
+    due: Due<'a>,
+    /// Whether it sends its job, and does not skip this run.
+    sends: bool,
+    /// Its progress afterwards, with [`NEW_ID`] for the job's id.
+    progress: Progress,
+}
+
 /// Runs the schedules that are due, and reviews those that were planned under a wrong clock.
 #[derive(Default)]
 pub struct Runner {
@@ -55,28 +79,26 @@ impl Runner {
     pub async fn run_due(&mut self, database: &Database) -> Result<Option<Duration>> {
         let has_more_to_review = self.review(database).await?;
         let due = format!(
-            "select {SCHEDULE}, {ROW_VERSION} from millpond.schedules
-             where due_at <= (select millpond._now()) and {ROW_VERSION} <> all($1) order by due_at limit 32"
+            "select {SCHEDULE}, version from (
+                 select *, sum(octet_length(plan)) over (rows unbounded preceding) - octet_length(plan) bytes_before
+                 from (select *, {ROW_VERSION} as version from millpond.schedules
+                     where due_at <= (select millpond._now()) and {ROW_VERSION} <> all($1)
+                     order by due_at limit {MOST_RUNS}) due
+             ) sized where bytes_before < {LARGE_BYTES}"
         );
-        let mut has_failed = false;
-        for row in database.pool.run(&due, &[&self.unreadable_versions()]).await? {
-            let read = ScheduleRow::new(&row);
-            let name = &read.schedule.name;
+        let rows = database.pool.run(&due, &[&self.unreadable_versions()]).await?;
+        let reads: Vec<_> = rows.iter().map(ScheduleRow::new).collect();
+        let mut readable = Vec::new();
+        for (read, row) in reads.iter().zip(&rows) {
             match read.schedule.parts() {
-                Ok((plan, progress)) => match database.run_schedule(&read, plan, progress).await {
-                    Ok(()) => {}
-                    Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
-                    Err(Failure { error, .. }) => {
-                        tracing::error!("schedule {} cannot run for now: {error}", quote(name));
-                        has_failed = true;
-                    }
-                },
+                Ok((plan, progress)) => readable.push(Due { read, plan, progress }),
                 Err(error) => {
                     tracing::error!("{error}");
-                    self.unreadable.insert(name.clone(), row.get(5));
+                    self.unreadable.insert(read.schedule.name.clone(), row.get(5));
                 }
             }
         }
+        let has_failed = !readable.is_empty() && !database.run_all(&readable).await?;
         if has_failed {
             // The schedule that failed is still due, and must not be tried again at once.
             return Ok(None);
@@ -131,77 +153,117 @@ impl Runner {
 }
 
 impl Database {
-    /// Makes or skips the run that is due, unless another broker was first. If the send is refused,
-    /// it records that and sets a time to retry.
-    async fn run_schedule(
-        &self,
-        read: &ScheduleRow,
-        plan: &NewSchedule,
-        progress: &Progress,
-    ) -> Result<(), Failure> {
-        let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
-        let (progress, due) = if self.unfinished_run(plan, progress).await?.is_some() {
-            let skipped = progress.clone().skipped(plan, *now);
-            let due = skipped.next_run;
-            (skipped, due)
-        } else {
-            let ran = |id| progress.clone().ran(plan, id, *now);
-            match self.send_run(read, plan, ran, LockTimeout::BRIEF).await {
-                Ok(_) | Err(Failure { kind: Kind::Changed, .. }) => return Ok(()),
-                Err(failure @ Failure { kind: Kind::Unknown, .. }) => return Err(failure),
-                Err(refusal) => {
-                    (progress.clone().refused(&refusal.error), Some(*now + Progress::RETRY_DELAY))
+    /// Makes or skips the runs that are due, unless another broker was first. Returns false if one
+    /// has failed, and is still due.
+    async fn run_all(&self, all: &[Due<'_>]) -> Result<bool> {
+        let unfinished = self.unfinished_runs(all).await?;
+        let runs = all.iter().zip(unfinished).map(|(&due, unfinished)| {
+            let Due { read, plan, progress } = due;
+            let progress = match unfinished {
+                Some(_) => progress.clone().skipped(plan, read.now),
+                None => progress.clone().ran(plan, NEW_ID.into(), read.now),
+            };
+            Run { due, sends: unfinished.is_none(), progress }
+        });
+        let runs: Vec<_> = runs.collect();
+        let mut is_done = true;
+        // If a send is refused, its batch runs in halves until that send is alone.
+        let mut batches = vec![&runs[..]];
+        while let Some(batch) = batches.pop() {
+            match (self.make_runs(batch, RUN_PATIENCE).await, batch) {
+                (Ok(_), _) => {}
+                // Another broker has mostly made the other runs too, so read them all again.
+                (Err(Failure { kind: Kind::Changed, .. }), _) => break,
+                (Err(Failure { kind: Kind::Unknown, error }), _) => return Err(error),
+                (Err(refusal), [run]) => is_done &= self.put_off(run.due, &refusal.error).await?,
+                (Err(_), _) => {
+                    let (first, second) = batch.split_at(batch.len() / 2);
+                    batches.extend([second, first]);
                 }
             }
-        };
-        self.save(name, Some(*revision), due, None, &progress, Some(*now)).await.map(drop)
+        }
+        Ok(is_done)
+    }
+
+    /// Records that a schedule's send was refused, and sets a time to retry. Returns whether it could.
+    async fn put_off(&self, Due { read, progress, .. }: Due<'_>, refusal: &Error) -> Result<bool> {
+        let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
+        let (progress, due) = (progress.clone().refused(refusal), *now + Progress::RETRY_DELAY);
+        match self.save(name, Some(*revision), Some(due), None, &progress, Some(*now)).await {
+            Ok(_) => Ok(true),
+            Err(Failure { kind: Kind::Unknown, error }) => Err(error),
+            Err(Failure { error, .. }) => {
+                tracing::error!("schedule {} cannot run for now: {error}", quote(name));
+                Ok(false)
+            }
+        }
     }
 
     /// Runs a schedule now, whatever its times. Returns `None` if it has changed since it was read.
     pub(super) async fn run_schedule_now(&self, read: &ScheduleRow) -> Result<Option<Schedule>> {
         let (plan, progress) = read.schedule.parts()?;
-        if let Some(id) = self.unfinished_run(plan, progress).await? {
+        let due = Due { read, plan, progress };
+        if let [Some(id)] = self.unfinished_runs(&[due]).await?[..] {
             return Err(Progress::would_overlap(id));
         }
         let ran = |id| progress.clone().ran_by_request(plan, id, read.now);
-        match self.send_run(read, plan, ran, LockTimeout::FULL).await {
+        let run = Run { due, sends: true, progress: ran(NEW_ID.into()) };
+        match self.make_runs(&[run], Allowance::USUAL.patience).await {
             Err(Failure { kind: Kind::Changed, .. }) => Ok(None),
-            id => Ok(Some(ran(id?).describe(&read.schedule.name, plan, read.now))),
+            ids => Ok(ids?.pop().map(|id| ran(id).describe(&read.schedule.name, plan, read.now))),
         }
     }
 
-    /// Returns the id of a schedule's last job, if that is unfinished and the next must not overlap.
-    async fn unfinished_run<'a>(
-        &self,
-        plan: &NewSchedule,
-        progress: &'a Progress,
-    ) -> Result<Option<&'a str>, Failure> {
-        let Some(id) = progress.job_to_wait_for(plan) else { return Ok(None) };
-        let sql = "select millpond._call_has_ended($1, $2)";
-        let has_ended: bool = value(&self.pool.run(sql, &[&plan.queue(), &id]).await?)?;
-        Ok((!has_ended).then_some(id))
+    /// Returns the id of each schedule's last job, if that is unfinished and the next must not
+    /// overlap it.
+    async fn unfinished_runs<'a>(&self, all: &[Due<'a>]) -> Result<Vec<Option<&'a str>>> {
+        let mut awaited: Vec<_> =
+            all.iter().map(|due| due.progress.job_to_wait_for(due.plan)).collect();
+        let jobs =
+            all.iter().zip(&awaited).filter_map(|(due, id)| Some((due.plan.queue(), (*id)?)));
+        let (queues, ids): (Vec<_>, Vec<_>) = jobs.unzip();
+        if !ids.is_empty() {
+            let sql = "select millpond._call_have_ended($1, $2)";
+            let have_ended: Vec<bool> = value(&self.pool.run(sql, &[&queues, &ids]).await?)?;
+            for (id, has_ended) in awaited.iter_mut().filter(|id| id.is_some()).zip(have_ended) {
+                id.take_if(|_| has_ended);
+            }
+        }
+        Ok(awaited)
     }
 
-    /// Sends a schedule's message, and in the same statement stores the progress that `ran` makes of
-    /// the message's id. Returns that id. It fails if the schedule has changed since it was read.
-    async fn send_run(
+    /// Sends the jobs of these runs, and stores the schedules' progress in the same statement.
+    /// Returns the jobs' ids. It fails if a schedule has changed since it was read.
+    async fn make_runs(
         &self,
-        read: &ScheduleRow,
-        plan: &NewSchedule,
-        ran: impl Fn(String) -> Progress,
-        lock_timeout: LockTimeout,
-    ) -> Result<String, Failure> {
-        let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
-        let commits = [plan.commit()];
-        let ran = ran(NEW_ID.into());
-        let sql = format!(
-            "select id, millpond._call_save_schedule($1, $27, $28, $29, null,
-                 replace($30, '{NEW_ID}', id), $31) from ({COMMIT}) sent"
-        );
-        let (next, ran, now) = (due_at(ran.next_run), progress_json(&ran), due_at(Some(*now)));
+        runs: &[Run<'_>],
+        patience: Duration,
+    ) -> Result<Vec<String>, Failure> {
+        let commits: Vec<Commit> =
+            runs.iter().filter(|run| run.sends).map(|run| run.due.plan.commit()).collect();
         let columns = CommitColumns::new(&commits);
-        let more: &Parameters = &[name, revision, &next, &ran, &now];
-        Ok(value(&self.store(&commits, &columns, lock_timeout, &sql, more).await?)?)
+        let mut places = columns.as_given(1..).into_iter();
+        let rows = runs.iter().map(|Run { due: Due { read, .. }, sends, progress }| {
+            let place: Option<i32> = if *sends { places.next() } else { None };
+            let (next, now) = (due_at(progress.next_run), due_at(Some(read.now)));
+            (&*read.schedule.name, read.revision, next, progress_json(progress), now, place)
+        });
+        let (names, revisions, dues, progresses, nows, places): (
+            Vec<_>,
+            Vec<_>,
+            Vec<_>,
+            Vec<_>,
+            Vec<_>,
+            Vec<_>,
+        ) = rows.collect();
+        let sql = format!(
+            "select case when millpond._call_claim_runs($1, $27, $28) then
+             millpond._call_save_runs($27, $28, $29, $30, $31, $32, array(select id from ({COMMIT}) sent)) end"
+        );
+        let more: &Parameters = &[&names, &revisions, &dues, &progresses, &nows, &places];
+        let allowance =
+            Allowance::of(commits.iter().map(Sending::size).sum()).with_patience(patience);
+        Ok(value(&self.store(&commits, &columns, allowance, &sql, more).await?)?)
     }
 
     /// Writes a schedule. Returns false if it is no longer at `revision`, where `None` means

@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use tokio_postgres::Row;
 
 use super::Database;
+use super::allowance::{Allowance, Size};
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{self, CommitColumns};
 use super::schema_row::{SCHEMA, schema_from};
-use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value};
+use super::statement::{Failure, Kind, Parameter, Parameters, value};
 use crate::engine::shared_rules::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
 
@@ -73,21 +74,22 @@ impl Batch for Sending {
         &database.sends
     }
 
-    fn size(commit: &Commit) -> (usize, usize) {
+    fn size(commit: &Commit) -> Size {
         let results = commit.parts().settlements.iter().filter_map(|(.., how)| how.json());
         let bytes =
             commit.messages().map(NewMessage::bytes).chain(results.map(|it| it.as_str().len()));
-        (commit.message_count(), bytes.sum())
+        let messages = commit.message_count() + commit.parts().settlements.len();
+        Size { messages, bytes: bytes.sum() }
     }
 
     async fn run(
         database: &Arc<Database>,
         _: &String,
         commits: &[Commit],
-        lock_timeout: LockTimeout,
+        allowance: Allowance,
     ) -> Result<Vec<Vec<Sent>>, Failure> {
         let columns = CommitColumns::new(commits);
-        let rows = database.store(commits, &columns, lock_timeout, COMMIT, &[]).await?;
+        let rows = database.store(commits, &columns, allowance, COMMIT, &[]).await?;
         let mut sent = answers(&columns, &rows).into_iter();
         let share = |commit: &Commit| {
             database.record_activity(commit, sent.by_ref().take(commit.message_count()).collect())
@@ -106,23 +108,29 @@ impl Database {
         if let Some(queue) = commit.only_target() {
             return batcher::submit::<Sending>(self, queue.into(), commit).await;
         }
+        let allowance = Allowance::of(Sending::size(&commit));
         let commits = [commit];
         if let Some(token) = commits[0].given_idempotency_key() {
-            return self.commit_once(&commits, token).await;
+            return self.commit_once(&commits, token, allowance).await;
         }
-        Ok(Sending::run(self, &String::new(), &commits, LockTimeout::FULL).await?.remove(0))
+        Ok(Sending::run(self, &String::new(), &commits, allowance).await?.remove(0))
     }
 
     /// Makes a commit with an idempotency key, `token`. One statement commits and stores the
     /// answer. If the key has an answer already, that is returned instead.
-    async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
+    async fn commit_once(
+        &self,
+        commits: &[Commit; 1],
+        token: &str,
+        allowance: Allowance,
+    ) -> Result<Vec<Sent>> {
         let columns = CommitColumns::new(commits);
         let window = columns::millis(IDEMPOTENCY_WINDOW);
         let sql = format!(
             "select millpond._call_remember($27, $28, (select json_agg(sent) from ({COMMIT}) sent), $29)"
         );
         let more: &Parameters = &[&token, &window, &commits[0].fingerprint()];
-        let stored = self.store(commits, &columns, LockTimeout::FULL, &sql, more).await;
+        let stored = self.store(commits, &columns, allowance, &sql, more).await;
         let is_first = stored.is_ok();
         let rows = match stored {
             Ok(rows) => rows,
@@ -163,12 +171,11 @@ impl Database {
         &self,
         commits: &[Commit],
         columns: &CommitColumns<'_>,
-        lock_timeout: LockTimeout,
+        allowance: Allowance,
         sql: &str,
         more: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        let lock_timeout = Some(lock_timeout.0);
-        let bytes = commits.iter().map(|commit| Sending::size(commit).1).sum();
+        let lock_timeout = Some(allowance.job_lock_timeout());
         let mut are_fresh = false;
         loop {
             match self.check_schemas(commits, &columns.targets).await {
@@ -176,7 +183,7 @@ impl Database {
                 Err(_) => {}
                 Ok(schemas) => {
                     let all = [&parameters(&lock_timeout, &schemas, columns), more].concat();
-                    match self.pool.run_storing(bytes, sql, &all).await {
+                    match self.pool.run_with(allowance, sql, &all).await {
                         Err(Failure { kind: Kind::OtherSchema, .. }) => {}
                         Err(failure) => {
                             return Err(name_message_at_fault(failure, &columns.given));

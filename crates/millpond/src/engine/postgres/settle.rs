@@ -1,17 +1,30 @@
 //! Ack, nack, release and extend.
+//!
+//! If an open transaction has locked some of a batch's jobs, the others are settled without them.
+//! `locked.sql` has the rest.
 
 use std::iter::repeat_n;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use millpond_core::Settlement;
+use millpond_core::check::quote;
 use millpond_core::internal::*;
 
 use super::Database;
+use super::allowance::{Allowance, Class, Pauses, Size};
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{SettlementColumns, duration, storable};
-use super::statement::{Failure, LockTimeout, value};
+use super::statement::{Failure, Kind, Parameters, value};
 use super::vitals::age;
-use crate::{Claims, Json, Limit, Outcome, Result, Settled};
+use crate::{Claims, Error, ErrorCode, Json, Limit, Outcome, Result, Settled};
+
+const SETTLE: &str = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
+const SETTLE_AROUND_LOCKS: &str =
+    "select * from millpond._call_settle_around_locks($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
+/// How long the extension of a locked job is tried again. That is short, since its worker waits to
+/// hear of its other leases. Only a lease that is over has to be tried again, so it is then lost.
+const EXTENSION_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Settling;
 
@@ -22,62 +35,65 @@ pub struct SettleKey {
     are_ids: bool,
     is_late: bool,
     how: SettlementColumns,
+    /// Whether the jobs were locked when they were last tried.
+    were_locked: bool,
 }
 
 impl Batch for Settling {
     type Key = SettleKey;
     /// The receipts or ids, and the result or the progress of each.
-    type Call = (Vec<String>, Option<Json>);
-    type Answer = Vec<Settled>;
+    type Call = (Arc<Vec<String>>, Option<Json>);
+    /// What became of each, or `None` if its job is locked.
+    type Answer = Vec<Option<Settled>>;
 
     fn batcher(database: &Database) -> &Batcher<Self> {
         &database.settlements
     }
 
-    fn size((claims, json): &Self::Call) -> (usize, usize) {
-        (claims.len(), claims.len() * json.as_ref().map_or(0, |json| json.as_str().len()))
+    fn size((claims, json): &Self::Call) -> Size {
+        let bytes = claims.len() * json.as_ref().map_or(0, |json| json.as_str().len());
+        Size { messages: claims.len(), bytes }
     }
 
     async fn run(
         database: &Arc<Database>,
-        SettleKey { queue, are_ids, is_late, how }: &SettleKey,
+        SettleKey { queue, are_ids, is_late, how, were_locked }: &SettleKey,
         calls: &[Self::Call],
-        LockTimeout(lock_timeout): LockTimeout,
-    ) -> Result<Vec<Vec<Settled>>, Failure> {
+        mut allowance: Allowance,
+    ) -> Result<Vec<Self::Answer>, Failure> {
         let claims: Vec<_> =
-            calls.iter().flat_map(|(claims, _)| claims).map(|it| storable(it)).collect();
+            calls.iter().flat_map(|(claims, _)| claims.iter()).map(|it| storable(it)).collect();
         let texts = calls
             .iter()
             .flat_map(|(claims, json)| repeat_n(json.as_ref().map(Json::as_str), claims.len()));
         let texts: Option<Vec<_>> =
             calls.iter().any(|(_, json)| json.is_some()).then(|| texts.collect());
-        let bytes = calls.iter().map(|call| Self::size(call).1).sum();
-        let sql = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
         let SettlementColumns { action, length, error, is_dead } = how;
-        let rows = database
-            .pool
-            .run_storing(
-                bytes,
-                sql,
-                &[
-                    &lock_timeout,
-                    queue,
-                    &claims,
-                    are_ids,
-                    action,
-                    length,
-                    error,
-                    is_dead,
-                    is_late,
-                    &texts,
-                ],
-            )
-            .await?;
-        let outcomes: Vec<_> = value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect();
-        if let Some(ages) = rows[0].get::<_, Option<Vec<_>>>(2)
-            && outcomes.contains(&Outcome::Ok)
+        if *action == "extend" && allowance.class == Class::Usual {
+            allowance.class = Class::Urgent;
+        }
+        let lock_timeout = allowance.job_lock_timeout();
+        #[rustfmt::skip]
+        let parameters: &Parameters = &[
+            &lock_timeout, queue, &claims, are_ids, action, length, error, is_dead, is_late, &texts,
+        ];
+        let first_try = if *were_locked { SETTLE_AROUND_LOCKS } else { SETTLE };
+        let pool = &database.pool;
+        let rows = match pool
+            .run_with(allowance.with_patience(Duration::ZERO), first_try, parameters)
+            .await
         {
-            let settled = ages.into_iter().zip(&outcomes).filter(|(_, is)| **is == Outcome::Ok);
+            Err(Failure { kind: Kind::LockedOut, .. }) => {
+                pool.run_with(allowance, SETTLE_AROUND_LOCKS, parameters).await?
+            }
+            rows => rows?,
+        };
+
+        let outcomes: Vec<&str> = value(&rows)?;
+        if let Some(ages) = rows[0].get::<_, Option<Vec<_>>>(2)
+            && outcomes.contains(&"ok")
+        {
+            let settled = ages.into_iter().zip(&outcomes).filter(|(_, is)| **is == "ok");
             database.seen.note(queue, |seen| {
                 for (ran, _) in settled {
                     seen.note_settlement(*action == "ack", age(ran));
@@ -86,8 +102,10 @@ impl Batch for Settling {
         }
         let mut remaining = rows[0].get::<_, Option<Vec<Option<i64>>>>(3).into_iter().flatten();
         let length = |millis| if millis < 0 { Limit::Unlimited } else { duration(millis).into() };
-        let mut outcomes =
-            outcomes.into_iter().map(|it| Settled::new(it, remaining.next().flatten().map(length)));
+        let mut outcomes = outcomes.into_iter().map(|name| {
+            let remaining = remaining.next().flatten().map(length);
+            (name != "locked").then(|| Settled::new(outcome(name), remaining))
+        });
         if rows[0].get(1) {
             database.waiters.wake_queue(queue);
         }
@@ -112,7 +130,45 @@ impl Database {
     ) -> Result<Vec<Settled>> {
         let is_late = matches!(claims, Claims::Late(_));
         let (are_ids, claims) = claims.into_parts();
-        let key = SettleKey { queue: queue.into(), are_ids, is_late, how: how.into() };
-        batcher::submit::<Settling>(self, key, (claims, how.json().cloned())).await
+        let claims = Arc::new(claims);
+        let submit = |claims, were_locked| {
+            let key =
+                SettleKey { queue: queue.into(), are_ids, is_late, how: how.into(), were_locked };
+            batcher::submit::<Settling>(self, key, (claims, how.json().cloned()))
+        };
+        let is_extension = matches!(how, Settlement::Extend(..));
+        let mut pauses = Pauses::within(if is_extension {
+            EXTENSION_PATIENCE
+        } else {
+            Allowance::USUAL.patience
+        });
+        let mut began = Instant::now();
+        let mut settled = submit(claims.clone(), false).await?;
+        while settled.iter().any(Option::is_none) && pauses.pause_after(began.elapsed()).await {
+            began = Instant::now();
+            let locked = claims.iter().zip(&mut settled).filter(|(_, settled)| settled.is_none());
+            let (again, places): (Vec<_>, Vec<_>) =
+                locked.map(|(claim, place)| (claim.clone(), place)).unzip();
+            for (place, answer) in places.into_iter().zip(submit(Arc::new(again), true).await?) {
+                *place = answer;
+            }
+        }
+        let give_up = |claim| match is_extension {
+            true => Ok(Settled::new(Outcome::LeaseLost, None)),
+            false => Err(still_locked(claim)),
+        };
+        claims
+            .iter()
+            .zip(settled)
+            .map(|(claim, it)| it.map_or_else(|| give_up(claim), Ok))
+            .collect()
     }
+}
+
+fn still_locked(claim: &str) -> Error {
+    let message = format!(
+        "an open transaction holds the job of {}, so try again; the call's other jobs are settled",
+        quote(claim)
+    );
+    Error::new(ErrorCode::Unavailable, message)
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::allowance::{DEADLINE, LONG_DEADLINE};
 use super::connection::Connection;
 use super::pool::within;
 use super::script::VERSION;
-use super::statement::{DEADLINE, Failure, Kind, LOCK_TIMEOUT, LONG_DEADLINE};
+use super::statement::{Failure, Kind};
 use super::{Postgres, background, migrate};
 use crate::engine::NOTICE;
 use crate::options::PolicyChange;
@@ -75,7 +76,8 @@ impl Postgres {
         self.database.max_message_bytes.store(max_message_bytes, Relaxed);
         // Record a heartbeat before any call can end a lapsed lease. That marks the end of an
         // outage, which gives workers that ran through it time to settle their jobs.
-        within(DEADLINE, connection.run(background::BEAT, &[LOCK_TIMEOUT, &self.is_server]))
+        let lock_timeout = DEADLINE.as_millis() as i32 / 2;
+        within(DEADLINE, connection.run(background::BEAT, &[&lock_timeout, &self.is_server]))
             .await?;
         pool.open_with(connection);
         *self.tasks.lock() = background::start(&self.database);

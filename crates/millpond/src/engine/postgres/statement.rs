@@ -1,34 +1,10 @@
 //! A statement's parameters, and what its failure means.
 
-use std::time::Duration;
-
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Row};
 
 use crate::{Error, ErrorCode, Result};
-
-/// How long a statement waits for a lock that another transaction has, in milliseconds.
-#[derive(Clone, Copy, PartialEq)]
-pub struct LockTimeout(pub i32);
-
-impl LockTimeout {
-    /// The timeout for a statement that other calls queue behind.
-    pub const BRIEF: Self = Self(100);
-    /// The timeout for all other statements.
-    pub const FULL: Self = Self(5000);
-}
-
-/// [`LockTimeout::FULL`], as a statement's parameter.
-pub const LOCK_TIMEOUT: &i32 = &LockTimeout::FULL.0;
-
-/// The longest that a usual call takes, whatever the database does.
-pub const DEADLINE: Duration = Duration::from_secs(10);
-/// The longest that a call takes if it goes through all of a queue's messages, or is large.
-pub const LONG_DEADLINE: Duration = Duration::from_secs(120);
-/// A call is large if its messages have more bytes than this. The database copies and compresses
-/// them, which can take longer than [`DEADLINE`] on a busy machine.
-pub const LARGE_BYTES: usize = 4 << 20;
 
 /// A value that knows its SQL type, so that a statement takes one round trip and needs no name.
 pub trait Parameter: ToSql + Sync {

@@ -5,9 +5,10 @@ use millpond_core::internal::*;
 use millpond_core::operations::*;
 
 use super::Postgres;
+use super::allowance::LOCK_TIMEOUT;
 use super::columns::{self, stored};
 use super::paging::{page, page_range};
-use super::statement::{LOCK_TIMEOUT, Parameters, value};
+use super::statement::{Parameters, value};
 use super::topics::seek_parameters;
 use crate::{Group, Page, Result, Topic};
 

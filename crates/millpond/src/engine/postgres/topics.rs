@@ -9,11 +9,12 @@ use millpond_core::Settlement;
 use millpond_core::internal::*;
 use tokio_postgres::Row;
 
+use super::allowance::{Allowance, Class, LOCK_TIMEOUT, Size};
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{self, MessageColumns, SettlementColumns, overriding, storable, stored};
 use super::send::name_message_at_fault;
 use super::settle::outcome;
-use super::statement::{Failure, LOCK_TIMEOUT, LockTimeout, Parameters, value};
+use super::statement::{Failure, Parameters, value};
 use super::tasks::spawn_clean_up;
 use super::waiters::Subject;
 use super::{Database, Postgres};
@@ -31,24 +32,23 @@ impl Batch for Publishing {
         &database.publishes
     }
 
-    fn size(messages: &Vec<NewMessage>) -> (usize, usize) {
-        (messages.len(), messages.iter().map(NewMessage::bytes).sum())
+    fn size(messages: &Vec<NewMessage>) -> Size {
+        Size { messages: messages.len(), bytes: messages.iter().map(NewMessage::bytes).sum() }
     }
 
     async fn run(
         database: &Arc<Database>,
         topic: &String,
         calls: &[Vec<NewMessage>],
-        LockTimeout(lock_timeout): LockTimeout,
+        allowance: Allowance,
     ) -> Result<Vec<Range<u64>>, Failure> {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
         let sql = "select millpond._call_publish($1, $2, $3, $4, $5)";
-        let bytes = calls.iter().map(|call| Self::size(call).1).sum();
-        let rows = database
-            .pool
-            .run_storing(bytes, sql, &[&lock_timeout, topic, &bodies, &content_types, &headers])
-            .await;
+        // All publishes to a topic need the same lock, so none would gain by running alone.
+        let allowance = allowance.with_patience(Allowance::USUAL.patience);
+        let parameters: &Parameters = &[LOCK_TIMEOUT, topic, &bodies, &content_types, &headers];
+        let rows = database.pool.run_with(allowance, sql, parameters).await;
         let mut next =
             value::<i64>(&rows.map_err(|failure| name_message_at_fault(failure, &all))?)? as u64;
         database.waiters.wake_topic(topic);
@@ -136,7 +136,11 @@ impl Database {
             &is_dead,
             &is_late,
         ];
-        let rows = self.pool.run(sql, parameters).await?;
+        let mut allowance = Allowance::of(Size { messages: receipts.len(), bytes: 0 });
+        if matches!(how, Settlement::Extend(..)) {
+            allowance.class = Class::Urgent;
+        }
+        let rows = self.pool.run_with(allowance, sql, parameters).await?;
         if matches!(how, Settlement::Nack(_) | Settlement::Release(_)) {
             self.waiters.wake_topic(topic);
         }
@@ -158,9 +162,8 @@ pub async fn watch_overdue(database: Arc<Database>) {
         tokio::time::sleep(pause).await;
         let began = Instant::now();
         // The maintenance task logs it if the database is unreachable.
-        if let Ok(rows) =
-            database.pool.run_long("select millpond._call_overdue_topics()", &[]).await
-        {
+        let sql = "select millpond._call_overdue_topics()";
+        if let Ok(rows) = database.pool.run_with(Allowance::LONG, sql, &[]).await {
             let topics: Vec<Topic> = rows.iter().flat_map(|row| stored(row.get(0))).collect();
             database.pool.overdue.note_all(&topics);
         }
@@ -213,7 +216,8 @@ impl EventEngine for Postgres {
                 let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6, $7)";
                 let parameters: &Parameters =
                     &[LOCK_TIMEOUT, topic, group, &creates, &most, &lease, &tells_alone];
-                let rows = unseen.database.pool.run(sql, parameters).await?;
+                let allowance = Allowance::of(Size { messages: most as usize, bytes: 0 });
+                let rows = unseen.database.pool.run_with(allowance, sql, parameters).await?;
                 if !rows.is_empty() {
                     unseen.events = Some(events_from(&rows)?);
                 }

@@ -14,10 +14,11 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use super::Postgres;
+use super::allowance::LOCK_TIMEOUT;
 use super::columns::{self, MessageColumns, QueueRow, stored};
 use super::schema_row::{SCHEMA, schema_from};
 use super::script::VERSION;
-use super::statement::{self, Failure, LOCK_TIMEOUT, value};
+use super::statement::{self, Failure, value};
 use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};

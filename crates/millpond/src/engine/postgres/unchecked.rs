@@ -8,9 +8,9 @@ use millpond_schema::Validator;
 use parking_lot::Mutex;
 
 use super::Database;
+use super::allowance::JOB_LOCK_TIMEOUT;
 use super::columns::storable;
 use super::schema_row::{SCHEMA, schema_from};
-use super::statement::LOCK_TIMEOUT;
 use crate::engine::checking;
 use crate::{Delivery, Result};
 
@@ -55,7 +55,7 @@ impl Database {
             jobs.iter().filter_map(|job| Some((&*job.receipt, &**mismatches.get(&job.receipt)?)));
         let (receipts, errors): (Vec<_>, Vec<_>) = refused.unzip();
         let sql = "select millpond._call_refuse($1, $2, $3, $4)";
-        self.pool.run(sql, &[LOCK_TIMEOUT, &queue, &receipts, &errors]).await?;
+        self.pool.run(sql, &[JOB_LOCK_TIMEOUT, &queue, &receipts, &errors]).await?;
         jobs.retain(|job| !mismatches.contains_key(&job.receipt));
         // The dead jobs have freed their keys, and their places under a limit.
         self.waiters.wake_queue(queue);

@@ -56,7 +56,7 @@ impl Postgres {
     pub(super) async fn read_vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
         let (after, most) = page_range(after, PAGE);
         let sql = "select * from millpond._call_vitals($1, $2)";
-        let rows = self.run_long(sql, &[&after, &most]).await?;
+        let rows = self.run(sql, &[&after, &most]).await?;
         let all = rows.iter().map(|row| {
             let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
             let read_at = columns::time(row.get(5));

@@ -50,4 +50,5 @@ begin
         lease_length = nullif(granted, _never()) - m.leased_at,
         at = greatest(now, least(granted, _after(now, gap), _after(m.leased_at, m.timeout)))
     where ctid = m.row returning at - now into remaining;
+    perform _note_change(q.id);
 end $$;

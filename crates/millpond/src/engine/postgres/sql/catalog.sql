@@ -93,15 +93,14 @@ begin
 end $$;
 
 -- Writes a schedule that was read at `old_revision`, or was missing if that is null. Raises if the schedule has changed
--- since, which also undoes the send of a run that another broker made first. `seen_now` is the time at which the next
--- run was worked out, if that is known.
+-- since. `seen_now` is the time at which the next run was worked out, if that is known.
 create or replace function _call_save_schedule(lock_timeout_ms integer, wanted text, old_revision bigint,
     new_due_at bigint, new_plan text, new_progress text, seen_now bigint) returns void language plpgsql as $$
 begin
     perform _set_lock_timeout(lock_timeout_ms);
     if old_revision is null then
         if not exists (select from schedules where name = wanted) then
-            perform _check_cap('schedules', count(*), (_policy()).max_schedules) from schedules where name > '';
+            perform _check_room('schedules', 'schedule_creations', (_policy()).max_schedules);
         end if;
         insert into schedules values (wanted, nextval('tickets'), new_due_at, new_plan, new_progress, coalesce(seen_now, _never()))
         on conflict do nothing;
@@ -113,6 +112,29 @@ begin
     if not found then
         perform _fail(428, 'the schedule has changed');
     end if;
+end $$;
+
+-- Makes brokers take turns to run schedules, and raises if one of these has changed since it was read, such as by another
+-- broker's run. Otherwise it returns true. It comes before the runs' sends, which would only be undone.
+create or replace function _call_claim_runs(lock_timeout_ms integer, names text[], revisions bigint[]) returns boolean
+language plpgsql as $$
+begin
+    perform _set_lock_timeout(lock_timeout_ms), _lock_among_brokers('schedules', 0);
+    perform _fail(428, 'the schedule has changed') from unnest(names, revisions) given(name, revision)
+    where revision is distinct from (select revision from schedules where name = given.name);
+    return true;
+end $$;
+
+-- Stores the progress of schedules that have run or skipped a run, and returns `ids`, those of the runs' jobs. Each of
+-- `id_places` says which of them takes the place of `@id` in that schedule's progress, and is null for a skip.
+create or replace function _call_save_runs(names text[], revisions bigint[], dues bigint[], progresses text[],
+    seen_nows bigint[], id_places integer[], ids text[]) returns text[] language plpgsql as $$
+begin
+    perform _call_save_schedule(null, name, revision, due, null,
+        coalesce(replace(progress, '@id', ids[id_place]), progress), seen_now)
+    from unnest(names, revisions, dues, progresses, seen_nows, id_places)
+        given(name, revision, due, progress, seen_now, id_place);
+    return ids;
 end $$;
 
 -- Stores the policy and the defaults if their rows are missing, so that they can be changed.

@@ -1,4 +1,4 @@
--- Helpers that the other files share: time, ids, errors, the policy, locks and finding a queue.
+-- Helpers that the other files share: time, ids, errors, the policy and locks.
 --
 -- Functions whose names begin with an underscore are internal. Brokers call those that begin with `_call_` or
 -- `_export_`.
@@ -154,13 +154,27 @@ begin
     end if;
 end $$;
 
-create or replace function _check_room_for_queue() returns void language plpgsql as $$
-declare
-    most bigint := (_policy()).max_queues;
+-- Refuses to add a queue, a topic or a schedule if there are `most` already. The sequence `creations` is never below
+-- their number, so they are counted only when that has passed `most`.
+create or replace function _check_room(what text, creations regclass, most bigint) returns void language plpgsql as $$
 begin
-    if nextval('creations') > most then
-        perform _check_cap('queues', setval('creations', count(*) + 1) - 1, most) from queues where name > '';
+    if nextval(creations) > most then
+        perform _check_cap(what, setval(creations, _count_all(what) + 1) - 1, most);
     end if;
+end $$;
+
+create or replace function _count_all(what text) returns bigint language plpgsql as $$
+begin
+    return case what
+        when 'topics' then (select count(*) from topics where name > '')
+        when 'schedules' then (select count(*) from schedules where name > '')
+        else (select count(*) from queues where name > '')
+            + (select count(distinct name) from uncreated_queues where name > '') end;
+end $$;
+
+create or replace function _check_room_for_queue() returns void language plpgsql as $$
+begin
+    perform _check_room('queues', 'creations', (_policy()).max_queues);
 end $$;
 
 -- Refuses a name that is outside `allowed_queues`, unless it is some group's default dead-letter queue.
@@ -180,8 +194,10 @@ begin
     perform _allow_queue(wanted), _check_room_for_queue();
 end $$;
 
-create or replace function _check_room_for_topic() returns void language sql
-    return _check_cap('topics', (select count(*) from topics where name > ''), (_policy()).max_topics);
+create or replace function _check_room_for_topic() returns void language plpgsql as $$
+begin
+    perform _check_room('topics', 'topic_creations', (_policy()).max_topics);
+end $$;
 
 -- Returns the first key of the advisory locks for a purpose. These locks end with their transaction, so they work
 -- through a pooler.
@@ -189,10 +205,14 @@ create or replace function _lock_class(purpose text) returns integer language sq
     return 1835819008 + case purpose
         when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'size' then 4
         when 'maintain' then 5 when 'schemas' then 6 when 'tickets' then 7 when 'bundles' then 8
-        when 'dead_letters' then 9 end;
+        when 'dead_letters' then 9 when 'recount' then 10 when 'schedules' then 11 end;
 
 create or replace function _lock(purpose text, id bigint) returns void language sql
     return pg_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
+
+-- Takes a lock that no application takes. Brokers soon release it, so this waits longer than for any other lock.
+create or replace function _lock_among_brokers(purpose text, id bigint) returns void language sql set lock_timeout = '1s'
+    return _lock(purpose, id);
 
 create or replace function _try_lock(purpose text, id bigint) returns boolean language sql
     return pg_try_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
@@ -216,53 +236,6 @@ end $$;
 -- Returns whether this transaction is a broker's call that has set its lock timeout.
 create or replace function _is_broker() returns boolean language sql stable
     return coalesce(current_setting('millpond.is_broker', true) = 'on', false);
-
--- Returns a queue's row, and creates the queue if `creates`. For a queue that is missing, it returns the row that the
--- queue would be created with, and a revision of -1.
-create or replace function _queue(wanted text, creates boolean default false) returns queues
-language plpgsql as $$
-declare
-    q queues;
-begin
-    select * into q from queues where name = wanted;
-    if found then
-        return q;
-    end if;
-    perform _check_name('queue name', wanted);
-    q := _defaults(wanted);
-    q.id := _id_of(wanted);
-    q.name := wanted;
-    q.revision := -1;
-    if creates then
-        perform _allow_new_queue(wanted);
-        return _create(q);
-    end if;
-    return q;
-end $$;
-
--- Stores a new queue's row. If another transaction is creating the queue, this does not wait. It adds the name to
--- `uncreated_queues`, so that `maintain` creates the queue if that transaction rolls back.
-create or replace function _create(q queues) returns queues language plpgsql as $$
-begin
-    if _try_lock('create', q.id) then
-        q.revision := nextval('tickets');
-        insert into queues select (q).* on conflict do nothing;
-    else
-        insert into uncreated_queues values (q.name);
-    end if;
-    return q;
-end $$;
-
--- Returns a queue's row, and raises if there is no such queue.
-create or replace function _existing(wanted text) returns queues language plpgsql as $$
-declare
-    q queues := _queue(wanted);
-begin
-    if q.revision = -1 then
-        perform _fail(404, format('there is no queue %s; a queue is created on first use', _quote(wanted)));
-    end if;
-    return q;
-end $$;
 
 -- Returns a state as users see it: a held message, which waits for its key's limits, is shown as ready.
 create or replace function _shown(state state) returns text language sql stable

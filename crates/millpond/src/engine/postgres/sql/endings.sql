@@ -1,5 +1,5 @@
--- The one place where a job ends. Whatever has to follow the end of a job belongs in `_announce_ends`. No other file
--- makes a message done, canceled or dead, or deletes one.
+-- The one place where a job ends. Whatever has to follow the end of a job belongs in `_announce_ends`. Only the shortcuts
+-- in `plain_acks.sql` also make a message done or delete one.
 
 -- Returns whether a queue keeps no finished job, unless that has a result.
 create or replace function _keeps_none(q queues) returns boolean language sql immutable
@@ -75,7 +75,7 @@ begin
     )
     select array_agg(row) into dead from judged where state = 'dead' and kept_until <= now;
     if dead is not null then
-        perform _announce_ends(q, 'lost', dead);
+        perform _announce_ends(q, 'lost', dead), _note_leaving(q.id, dead);
     end if;
     perform _retire(q, now, rows);
 end $$;
@@ -88,9 +88,10 @@ returns void language plpgsql as $$
 declare
     keys text[];
     unkept tid[];
+    died integer;
 begin
     perform _announce_ends(q, case when ending in ('dead', 'failed') then 'dead' when ending = 'done' then 'done'
-        else 'lost' end, rows, results);
+        else 'lost' end, rows, results), _note_leaving(q.id, rows);
     if ending in ('purged', 'deleted') then
         with removed as (delete from messages where ctid = any(rows) returning key, place, at, ticket)
         select array_agg(key order by at, ticket) into keys from (
@@ -104,6 +105,8 @@ begin
             perform _move_dead_letters(q, now, rows);
         end if;
         update messages m set state = 'dead', at = now, lane = null, place = null where m.ctid = any(rows);
+        get diagnostics died = row_count;
+        perform _note_change(q.id, dead => died);
     elsif _keeps_none(q) and results is null
         and not exists (select from messages where ctid = any(rows) and result is not null)
     then
@@ -151,6 +154,8 @@ begin
         is_ready := is_ready and job.key is null;
         -- The job keeps its id unless the target knows that.
         foreach new_id in array array[coalesce(job.chosen_id, job.identity::text), null] loop
+            -- Looking first spares the insert from waiting for a transaction that is changing the job with that id.
+            continue when exists (select from messages where identity = _identity(new_id) and queue_id = target.id);
             insert into messages (queue_id, ticket, lane, at, wait_length, created_at, ready_at, identity, chosen_id, state,
                 priority, is_text, key, last_error, content_type, headers, body, story, progress, extra)
             values (target.id, nextval('tickets'), case when is_ready then _lane(job.priority) end,
@@ -165,6 +170,7 @@ begin
             returning coalesce(chosen_id, identity::text) into new_id;
             exit when found;
         end loop;
+        perform _note_change(target.id, scheduled => (not is_ready)::integer, ready => is_ready::integer);
         if job.extra ?| '{position,follower}' then
             perform _tell_bundles('lost', array[job.extra - 'position']),
                 _tell_bundles_of_move(job.extra, target.name, _identity(new_id));
@@ -179,120 +185,8 @@ begin
     end if;
 end $$;
 
--- Returns whether `_end_jobs` would only make this row done for an ack, or only delete it unless `is_kept`. Most acks are
--- plain, and use the fast paths below. An ack is not plain if the job's end needs any other work. The planner
--- must not learn from this that a column is not null, or it would scan that column's whole index when the table is small.
-create or replace function _can_ack_plainly(m messages, receipt text, "row" tid, of_queue bigint, now bigint,
-    is_kept boolean default false) returns boolean language sql immutable
-    return coalesce(_receipt(m.identity, m.token, "row") = receipt, false) and m.queue_id + 0 = of_queue
-        and coalesce(m.at, 0) > now and (is_kept or m.chosen_id is null) and m.key is null and m.result is null;
-
--- Acks the message if that only has to change or delete its row, and returns whether it did. This costs less than a batch
--- of one.
-create or replace function _ack_one_plainly(queue text, receipt text) returns boolean language plpgsql as $$
-declare
-    now bigint := _now();
-    of_queue bigint;
-    is_kept boolean;
-begin
-    -- A statement of its own, since calls have to lock `queues` before `messages`, as a migration does.
-    select id, not _keeps_none(q) into of_queue, is_kept from queues q where name = queue;
-    if is_kept then
-        update messages m set state = 'done', at = now, ticket = nextval('tickets'), token = null, first_end = null
-        where m.ctid = _row_of(receipt) and _can_ack_plainly(m, receipt, m.ctid, of_queue, now, true) and m.extra is null;
-    else
-        delete from messages m
-        where m.ctid = _row_of(receipt) and _can_ack_plainly(m, receipt, m.ctid, of_queue, now) and m.extra is null;
-    end if;
-    return found;
-end $$;
-
--- Makes leased jobs done, unless their `tokens` or their `result` have changed since they were found to be plain. Returns
--- what `_ack_batch_plainly` needs of each.
-create or replace function _finish_in_place(now bigint, rows tid[], tokens bigint[], receipts text[], inout results text[],
-    out acked text[], out ages bigint[], out extras jsonb[]) language plpgsql as $$
-begin
-    with finished as (
-        update messages m set state = 'done', at = now, ticket = nextval('tickets'), token = null, first_end = null,
-            result = nullif(given.result, 'null')
-        from (select unnest(rows) as row, unnest(tokens) token, unnest(receipts) receipt, unnest(results) result) given
-        where m.ctid = given.row and m.token = given.token and m.result is null
-        returning given.receipt, now - m.leased_at age, m.extra, m.result
-    )
-    select array_agg(receipt), array_agg(age), array_agg(extra) filter (where extra is not null),
-        array_agg(result) filter (where extra is not null)
-    into acked, ages, extras, results from finished;
-end $$;
-
--- Does the same as `_finish_in_place` for jobs without results, but moves them into a pack (see `packs.sql`).
-create or replace function _finish_in_pack(of_queue bigint, now bigint, rows tid[], tokens bigint[], receipts text[],
-    out acked text[], out ages bigint[], out extras jsonb[]) language plpgsql as $$
-begin
-    with finished as (
-        delete from messages m using (select unnest(rows) as row, unnest(tokens) token, unnest(receipts) receipt) given
-        where m.ctid = given.row and m.token = given.token and m.result is null
-        returning given.receipt, now - m.leased_at age, m.extra,
-            64 + octet_length(m.body) + coalesce(octet_length(m.headers), 0) bytes,
-            row(m.queue_id, nextval('tickets'), null, now, null, m.created_at, m.expires_at, m.max_attempts, m.lease,
-                m.leased_at, m.lease_length, null, m.identity, 'done', null, m.priority, m.attempts, m.extensions,
-                m.has_lapsed, m.was_released, m.is_text, null, null, m.worker, null, m.content_type, m.headers,
-                m.body, m.ready_at, m.extra, null, m.schema_serial, m.wait_length, null, m.timeout, null, null,
-                null)::messages job
-    ), gathered as (
-        select array_agg(receipt) receipts, array_agg(age) ages, array_agg(extra) filter (where extra is not null) extras,
-            count(*), sum(bytes) bytes, array_agg(job) jobs
-        from finished
-    ), packed as (
-        insert into packs select of_queue, now, currval('tickets'), count, bytes, jobs from gathered where count > 0
-    )
-    select gathered.receipts, gathered.ages, gathered.extras into acked, ages, extras from gathered;
-end $$;
-
--- Acks the messages whose rows only have to be changed or deleted, and tells their bundles. Returns their receipts, and how
--- long each one's attempt ran. Jobs that are kept have to finish in the order given, so then it acks all or none.
-create or replace function _ack_batch_plainly(queue text, receipts text[], results text[] default null, out acked text[],
-    out ages bigint[]) language plpgsql as $$
-declare
-    now bigint := _now();
-    of_queue bigint;
-    is_kept boolean;
-    fits_pack boolean;
-    rows tid[];
-    tokens bigint[];
-    plain text[];
-    extras jsonb[];
-begin
-    select id, not _keeps_none(q), keep_finished = 0 and results is null and cardinality(receipts) > 1
-    into of_queue, is_kept, fits_pack from queues q where name = queue;
-    if is_kept then
-        select array_agg(m.ctid), array_agg(m.token), array_agg(given.receipt),
-            array_agg(given.result) filter (where results is not null), fits_pack and bool_and(_fits_pack(m))
-        into rows, tokens, plain, results, fits_pack from (
-            select *, _row_of(receipt) as row from (select unnest(receipts) receipt, unnest(results) result) listed offset 0
-        ) given join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true);
-        if cardinality(rows) = cardinality(receipts) and fits_pack then
-            select * into acked, ages, extras from _finish_in_pack(of_queue, now, rows, tokens, plain);
-        elsif cardinality(rows) = cardinality(receipts) then
-            select * into results, acked, ages, extras from _finish_in_place(now, rows, tokens, plain, results);
-        end if;
-    elsif results is null then
-        with deleted as (
-            delete from messages m
-            using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-            where m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now)
-            returning given.receipt, now - m.leased_at age, m.extra
-        )
-        select array_agg(receipt), array_agg(age), array_agg(extra) filter (where extra is not null)
-        into acked, ages, extras from deleted;
-    end if;
-    acked := coalesce(acked, '{}');
-    if extras is not null then
-        perform _tell_bundles('done', extras, results);
-    end if;
-end $$;
-
 -- Frees the ids of locked, finished messages by deleting them. A dead one can still be redriven, so it gets a new id.
-create or replace function _free_ids(now bigint, rows tid[]) returns void language plpgsql as $$
+create or replace function _free_ids(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
 declare
     renamed record;
 begin
@@ -300,9 +194,8 @@ begin
         with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
         update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null,
             leased_at = null
-        where m.ctid = any(rows) and m.state::text = 'dead' returning m.queue_id, m.identity, m.extra
+        where m.ctid = any(rows) and m.state::text = 'dead' returning m.identity, m.extra
     loop
-        perform _tell_bundles_of_move(renamed.extra, name, renamed.identity)
-        from queues where id = renamed.queue_id and renamed.extra is not null;
+        perform _tell_bundles_of_move(renamed.extra, q.name, renamed.identity) where renamed.extra is not null;
     end loop;
 end $$;

@@ -5,7 +5,11 @@
 -- one that is a ticket (a sequence number) for each lane (a priority).
 --
 -- A transaction that commits late could add a row below a floor. To prevent that, each writer first pins the present
--- ticket and time, as shared advisory locks, and no floor is raised past a pin.
+-- ticket and time, as shared advisory locks, and floors are not raised past a pin.
+--
+-- But one idle transaction would then hold back every floor. So a second row of floors *passes* the transactions that
+-- have stalled, and counts only while all of those are open, since nobody sees their rows until then. When one ends,
+-- the row before counts again.
 
 -- The key of a pin's advisory lock is its ticket or its time, plus one of these two bases.
 create or replace function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
@@ -24,23 +28,50 @@ create or replace function _pin() returns bigint language sql
 create or replace function _begin() returns bigint language sql
     return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
 
--- Returns the keys of this database's shared advisory locks, which include all pins.
-create or replace function _current_pins() returns setof bigint language sql as $$
-    select classid::bigint << 32 | objid::bigint from pg_locks
-    where locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
-        and database = (select oid from pg_database where datname = current_database())
-$$;
+-- Returns the transactions that have pins, with the ticket and the time that each has pinned. `xid` is null for this
+-- transaction, for one that has written nothing, and for the very latest.
+create or replace function _pinning_transactions() returns table (xid xid8, ticket bigint, at bigint)
+language plpgsql as $$
+begin
+    return query
+    select (select open from pg_snapshot_xip(pg_current_snapshot()) open where open::xid = any(own_xids)),
+        pinned_ticket, pinned_at
+    from (
+        select array_agg(transactionid) filter (where locktype = 'transactionid' and mode = 'ExclusiveLock') own_xids,
+            min(pin - _ticket_pins()) filter (where pin >= _ticket_pins() and pin < _time_pins()) pinned_ticket,
+            min(pin - _time_pins()) filter (where pin between _time_pins() and _time_pins() + _never()) pinned_at
+        from pg_locks, lateral (
+            select case when locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
+                and database = (select oid from pg_database where datname = current_database())
+            then classid::bigint << 32 | objid::bigint end pin) keyed
+        group by virtualtransaction
+    ) holders where coalesce(pinned_ticket, pinned_at) is not null;
+end $$;
 
 -- Returns the lowest ticket and time that are pinned, or else the present ones. A statement that starts afterwards sees
--- every row that there will ever be below them.
-create or replace function _pins(out ticket bigint, out at bigint) language plpgsql as $$
-begin
+-- every row that there will ever be below them, except those of the transactions `passed`.
+--
+-- `stalled` has the transactions to pass next. They are at least half as old as the oldest, so that the floors which
+-- pass a transaction of an hour do not end with one of a second.
+create or replace function _lowest_pins(passed xid8[], out ticket bigint, out at bigint, out stalled xid8[])
+language plpgsql as $$
+declare
+    stalled_after constant integer := 250;
     -- Read these before the locks, so that a writer whose pin is missed gets a later ticket and time.
-    ticket := pg_sequence_last_value('tickets');
-    at := _now();
-    select least(ticket, min(pin - _ticket_pins()) filter (where pin < _time_pins())),
-        least(at, min(pin - _time_pins()) filter (where pin >= _time_pins()))
-    into ticket, at from _current_pins() pin where pin >= _ticket_pins();
+    last_ticket bigint := pg_sequence_last_value('tickets');
+    now bigint := _now();
+begin
+    select least(last_ticket, min(pins.ticket)), least(now, min(pins.at)),
+        array_agg(xid) filter (where xid is not null and now - pins.at >= greatest(stalled_after, (now - oldest) / 2))
+    into ticket, at, stalled from (
+        select *, min(t.at) over () oldest from _pinning_transactions() t where (xid = any(passed)) is not true
+    ) pins;
+end $$;
+
+-- Returns whether all these transactions are still open, as far as the caller's snapshot shows.
+create or replace function _are_open(xids xid8[]) returns boolean language plpgsql stable as $$
+begin
+    return not exists (select from unnest(xids) xid where pg_visible_in_snapshot(xid, pg_current_snapshot()));
 end $$;
 
 -- Returns the `lanes` of a queue without floors: one entry below every lane, so that one scan covers them all.
@@ -57,12 +88,21 @@ create or replace function _floors(wanted bigint, now bigint) returns floors lan
 declare
     f floors;
 begin
-    select * into f from floors where queue_id = wanted order by serial desc limit 1;
+    select * into f from floors where queue_id = wanted and (passed is null or _are_open(passed))
+    order by serial desc limit 1;
     if not found or not _are_fresh(f.at, f.scanned_at, now) then
-        return row(wanted, -found::integer, now, 0, _all_lanes(), '{0}')::floors;
+        return row(wanted, -found::integer, now, 0, _all_lanes(), '{0}', null)::floors;
     end if;
     return f;
 end $$;
+
+-- Returns the floors of a topic's inbox. They are stored like those of a queue that has only the default lane, under
+-- the complement of the topic's id.
+create or replace function _inbox_floors(topic_id bigint) returns floors language sql
+    return _floors(~topic_id, _now());
+
+create or replace function _inbox_floor(f floors) returns bigint language sql immutable
+    return coalesce(f.tickets[2], 0);
 
 -- Returns a measure of this transaction's index scanning, in entries and pages read. Callers raise the floors when a
 -- scan adds much to it. The body is a string, so that the indexes are found by name: `reindex concurrently` gives them
@@ -92,23 +132,21 @@ begin
             order by at limit 1));
 end $$;
 
--- Raises a queue's floors as far as the pins and the waiting messages allow. At most 16 lanes get one: the default
+-- Returns floors that are as high as `f` can go below a pinned ticket and time. At most 16 lanes get one: the default
 -- lane, those `in_use`, and those that had one. Released messages keep their old tickets, so their lanes get none.
-create or replace function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
+create or replace function _raised(f floors, in_use bigint[], pinned_ticket bigint, pinned_at bigint) returns floors
+language plpgsql as $$
 declare
-    pinned record;
     raised floors := f;
 begin
-    if not _is_read_committed() then
-        return;
-    end if;
-    pinned := _pins();
-    raised.at := greatest(f.at, least(pinned.at, _next_event(f, pinned.at)));
+    raised.at := greatest(f.at, least(pinned_at, _next_event(f, pinned_at)));
     select f.lanes[1] || array_agg(chosen.lane order by chosen.lane),
-        f.tickets[1] || array_agg(greatest(chosen.old, least(pinned.ticket, (
+        f.tickets[1] || array_agg(greatest(chosen.old, least(pinned_ticket, (
             select m.ticket from messages m
             where m.queue_id = f.queue_id and m.lane = chosen.lane and m.ticket >= chosen.old
             order by m.ticket limit 1
+        ), (
+            select ticket from inbox where topic_id = ~f.queue_id and ticket >= chosen.old order by ticket limit 1
         ))) order by chosen.lane)
     into raised.lanes, raised.tickets
     from (
@@ -117,13 +155,30 @@ begin
         where lane % 2 = 0
         order by lane = 0 desc, lane = any(in_use) desc, 2 desc limit 16
     ) chosen;
-    if raised is not distinct from f then
-        return;
-    end if;
-    -- Insert a new row, because under an old snapshot each update would slow every later read.
-    raised.serial := nextval('tickets');
-    insert into floors select (raised).*;
-    delete from floors where ctid = any(array(
-        select ctid from floors where queue_id = f.queue_id and serial >= f.serial and serial < raised.serial
-        for update skip locked));
+    return raised;
+end $$;
+
+-- Raises floors as far as the pins and the waiting messages allow, and then adds rows that pass stalled transactions.
+create or replace function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
+declare
+    pinned record;
+    raised floors;
+begin
+    while _is_read_committed() loop
+        pinned := _lowest_pins(f.passed);
+        raised := _raised(f, in_use, pinned.ticket, pinned.at);
+        if raised is distinct from f then
+            -- Insert a new row, because under an old snapshot each update would slow every later read.
+            raised.serial := nextval('tickets');
+            insert into floors select (raised).*;
+            delete from floors where ctid = any(array(
+                select ctid from floors where queue_id = f.queue_id and serial >= f.serial and serial < raised.serial
+                for update skip locked));
+        end if;
+        exit when pinned.stalled is null;
+        -- The next serial number keeps this row from being deleted, since it has to outlast the one that passes more.
+        f := raised;
+        f.serial := raised.serial + 1;
+        f.passed := raised.passed || pinned.stalled;
+    end loop;
 end $$;

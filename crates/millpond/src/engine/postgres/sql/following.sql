@@ -53,7 +53,7 @@ begin
         from jsonb_to_record(m.extra) own(not_before bigint, delay bigint),
             lateral (select not_before <= now or delay = 0 is_due) judged)
     from (select row, nextval('tickets') ticket from unnest(released) listed(row)) given where m.ctid = given.row;
-    perform _notify('q', queue) from unnest(woken) queue where _is_broker();
+    perform _note_change(_id_of(queue)), case when _is_broker() then _notify('q', queue) end from unnest(woken) queue;
     for failed in
         select queue, array_agg(row order by n) rows, array_agg(error order by n) errors
         from unnest(failing, failing_queues, errors) with ordinality given(row, queue, error, n) group by queue

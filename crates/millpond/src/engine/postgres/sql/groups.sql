@@ -16,6 +16,7 @@ declare
 begin
     delete from groups where topic_id = t.id and name = wanted returning epoch into old_epoch;
     delete from outstanding where epoch = old_epoch and number is not null;
+    perform _note_change(t.id);
 end $$;
 
 -- Returns `topic.group.dead`. The part before `.dead` is cut short if the whole would be too long for a name.
@@ -127,6 +128,7 @@ begin
     update groups set next_number = cursor, outstanding = 0, epoch = _random(), finished_end = 0, held_end = 0,
         skipped = skipped + missed, unreported = 0
     where topic_id = t.id and name = wanted;
+    perform _note_change(t.id);
     return _describe_topic(t);
 end $$;
 

@@ -84,6 +84,9 @@ begin
     end if;
     -- Without the old job's place, a job that is replaced often would never reach the front.
     if takes_place and not duplicate then
+        if state = 'scheduled' then
+            perform _note_change(q.id, scheduled => -1, ready => 1);
+        end if;
         update messages m set state = old.state, lane = old.lane, at = old.at, ticket = old.ticket, place = old.place,
             ready_at = coalesce(old.ready_at, old.created_at)
         where m.identity = _identity(id) and m.queue_id = q.id;
@@ -106,7 +109,7 @@ begin
     end if;
     -- Brokers take turns to replace, or each would miss the job that the other is storing.
     if are_checked and exists (select from unnest(all_options) options where options ? 'replace') then
-        perform _lock('size', q.id);
+        perform _lock_among_brokers('size', q.id);
     end if;
     -- A job can replace one of the same call, so each that does is stored by itself, after those before it.
     for next in

@@ -100,7 +100,7 @@ begin
             refused := refused || m.row;
             continue;
         end if;
-        perform _tell_bundles_of_revival(array[m.row]);
+        perform _tell_bundles_of_revival(array[m.row]), _note_leaving(q.id, array[m.row]), _note_change(q.id, leased => 1);
         update messages set state = 'leased', lane = null, at = now, place = m.place, token = lapsed_token,
             lapsed_token = null, has_lapsed = false, story = _story_without_lapse(messages)
         where ctid = m.row returning ctid into m.row;
@@ -109,9 +109,6 @@ begin
         if m.key is not null and q.key_rate_limit is not null then
             perform _recheck_keys(q, now, array[m.key]);
         end if;
-        -- Use up a ticket: a dead message that is leased again adds to the queue's size, and `_check_size` estimates
-        -- growth by the tickets used.
-        perform nextval('tickets');
         room := room - 1;
     end loop;
 end $$;

@@ -170,24 +170,25 @@ begin
             where queue_id = q.id and key = of_key and place is not null and state <> 'held');
 end $$;
 
--- Returns whether all of a key's messages that are on offer can be delivered. They can, unless there was a race or the
+-- Returns those of `keys` that have a message on offer which may not be deliverable, because there was a race or the
 -- limits have changed. The caller must have the queue's gate.
-create or replace function _is_in_order(q queues, of_key text, now bigint) returns boolean language plpgsql as $$
-declare
-    active record;
+create or replace function _doubtful_keys(q queues, keys text[], now bigint) returns text[] language plpgsql as $$
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
-        return true;
+        return '{}';
     end if;
-    select count(*) count, count(lane) offered, max(place) last into active
-    from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
-    return coalesce(active.count <= q.key_concurrency, true)
-        and coalesce(active.offered <= (_rate(q, of_key, now)).room, true)
-        and not exists (select from messages where queue_id = q.id and key = of_key and place < active.last
-            and state = 'held');
+    return array(
+        select of_key from (select distinct unnest(keys) collate "C" of_key) given, lateral (
+            select count(*) count, count(lane) offered, max(place) last
+            from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+        ) active
+        where active.count > q.key_concurrency
+            or case when q.key_rate_limit is not null then active.offered > (_rate(q, of_key, now)).room end
+            or exists (select from messages where queue_id = q.id and key = of_key and place < active.last
+                and state = 'held' offset 0));
 end $$;
 
--- Returns whether one message can be delivered after `chosen` others with its key, for a key that fails `_is_in_order`.
+-- Returns whether one message can be delivered after `chosen` others with its key, for one of `_doubtful_keys`.
 -- If not, this makes it held, and also those on offer behind it in the line, except for those in `rows`.
 create or replace function _take_turn(q queues, now bigint, of_key text, at_place bigint, chosen integer, rows tid[])
 returns boolean language plpgsql as $$
@@ -216,50 +217,50 @@ begin
     end if;
 end $$;
 
--- Offers a key's held messages whose turn has come, at the back of the queue, and returns how many. The caller must
--- have the queue's gate.
-create or replace function _give_turns(q queues, of_key text, now bigint) returns integer language plpgsql as $$
+-- Offers the held messages of `keys` whose turns have come, at the back of the queue and in the order of `keys`. The
+-- caller must have the queue's gate.
+create or replace function _offer_held(q queues, keys text[], now bigint) returns void language plpgsql as $$
 declare
-    step constant integer := 500;
-    active bigint[];
-    offered bigint;
-    busy bigint;
-    rate record;
-    next record;
-    given integer := 0;
+    -- A key that could be given more turns than this gets a note, and the rest later.
+    step constant integer := least(500, 5000 / greatest(cardinality(keys), 1));
 begin
-    for next in
-        select ctid, place from messages
-        where queue_id = q.id and key = of_key and place is not null and state = 'held'
-        order by place limit least(q.key_concurrency, step)
-    loop
-        if given = 0 then
-            select coalesce(array_agg(place order by place), '{}'), count(lane), count(lane) + count(token)
-            into active, offered, busy
-            from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
-        end if;
-        exit when greatest(busy, width_bucket(next.place, active)) + given >= q.key_concurrency;
-        -- The key's ready messages use up the rate first, so ask for room beyond them. The key is rechecked whenever
-        -- one of them is delivered.
-        rate := _rate(q, of_key, now, offered + given + 1);
-        if rate.opens_at > now then
-            insert into turns select q.id, rate.opens_at, 0, of_key where rate.opens_at < _never();
-            exit;
-        end if;
-        update messages set state = 'ready', lane = _lane(priority), at = null, ticket = nextval('tickets')
-        where ctid = any(array(select ctid from messages where ctid = next.ctid for update skip locked))
-            and state = 'held';
-        if not found then
-            -- An open transaction has locked the message, and would leave no note if it rolled back. Look again soon.
-            insert into turns values (q.id, now + 100, 0, of_key);
-            exit;
-        end if;
-        given := given + 1;
-    end loop;
-    if given = step then
-        perform _note_keys(q, now, array[of_key]);
-    end if;
-    return given;
+    with next as materialized (
+        select of_key, held.row, nth, offered, nth > rate_room lacks_rate, locked.ctid is null is_locked, n
+        from unnest(keys) with ordinality given(of_key, n), lateral (
+                select coalesce(array_agg(place), '{}') places, count(lane) offered, count(lane) + count(token) busy from (
+                    select place, lane, token from messages
+                    where queue_id = q.id and key = of_key and place is not null and state <> 'held' order by place
+                ) line
+            ) active, lateral (
+                -- The key's ready messages use up the rate first. The key is rechecked whenever one is delivered.
+                select case when q.key_rate_limit is not null then greatest((_rate(q, of_key, now)).room - offered, 0) end
+                offset 0
+            ) rate(rate_room), lateral (
+                select ctid as row, place, row_number() over (order by place rows unbounded preceding) nth from messages
+                where queue_id = q.id and key = of_key and place is not null and state = 'held'
+                order by place limit greatest(least(q.key_concurrency - busy, rate_room + 1, step), 0)
+            ) held left join lateral (
+                select ctid from messages where ctid = held.row and (nth > rate_room) is not true for update skip locked
+            ) locked on locked.ctid = held.row
+        where coalesce(width_bucket(place, places) + nth <= q.key_concurrency, true)
+    ), stops as materialized (
+        -- A key's turns end at its first message that has to wait for the rate, or that an open transaction has locked.
+        select distinct on (n) * from next where is_locked order by n, nth
+    ), given as (
+        update messages m set state = 'ready', lane = _lane(priority), at = null, ticket = turn.ticket
+        from (
+            select row, nextval('tickets') ticket from next
+            where not is_locked and (nth = 1 or not exists (select from stops where n = next.n and nth < next.nth))
+        ) turn where m.ctid = turn.row
+    )
+    insert into turns
+    select q.id, at, 0, of_key from (
+        -- The transaction that has the lock would leave no note if it rolled back, so look again soon.
+        select of_key, case when lacks_rate then (_rate(q, of_key, now, offered + nth)).opens_at else now + 100 end as at
+        from stops
+    ) timed where at < _never()
+    union all
+    select q.id, now, nextval('tickets'), of_key from next where nth = step and not is_locked;
 end $$;
 
 -- Returns whether scheduled messages have fallen due and are not in line yet. A message that joined a key's line now
@@ -272,12 +273,12 @@ begin
 end $$;
 
 -- Returns how many of a key's messages that are not held are read to decide whether one more has to be held. If the key
--- has that many, the message is held regardless, and `_give_turns` makes it ready later if the limits allow.
+-- has that many, the message is held regardless, and `_offer_held` makes it ready later if the limits allow.
 create or replace function _most_read_in_line() returns integer language sql immutable
     return 1000;
 
 -- Returns, for each of the rows that `_requeue` is about to move, whether its key's limits require it to be held. It
--- simulates the moves one message at a time. If a race makes an answer wrong, a receive or `_give_turns` corrects it.
+-- simulates the moves one message at a time. If a race makes an answer wrong, a receive or `_offer_held` corrects it.
 create or replace function _must_be_held(q queues, now bigint, how text, rows tid[], dues bigint[]) returns boolean[]
 language plpgsql as $$
 declare
@@ -331,77 +332,47 @@ begin
     return verdicts;
 end $$;
 
--- Returns how many of a send's messages with one key need not be held. The arrays have, for each of them, its ticket,
--- the identity of its chosen id, and whether an earlier message of the send has that id too.
-create or replace function _room_in_line(q queues, now bigint, of_key text, tickets bigint[], chosen uuid[],
-    are_repeats boolean[]) returns bigint language plpgsql as $$
-declare
-    ahead bigint := _ahead_in_line(q, of_key, tickets[1], 1);
-    rate_room bigint := _key_rate_room(q, of_key, now);
-    room bigint := least(q.key_concurrency, rate_room, cardinality(tickets));
-begin
-    if ahead > 0 and q.key_concurrency = 1 then
-        return 0;
-    elsif ahead > 0 then
-        if _first_held(q, of_key) is not null then
-            return 0;
-        end if;
-        select case when count(*) = _most_read_in_line() then 0
-            else least(room, q.key_concurrency - count(*), rate_room - count(lane)) end
-        into room from (
-            select lane from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held'
-            order by place limit _most_read_in_line()
-        ) line;
-    end if;
-    -- A duplicate will not be stored, so it takes no room.
-    for n in 1..cardinality(tickets) - 1 loop
-        exit when n > room;
-        continue when chosen[n] is null;
-        if are_repeats[n] or exists (
-            select from messages m where identity = chosen[n] and queue_id = q.id and _holds_its_id(q, now, m, false))
-        then
-            room := room + 1;
-        end if;
-    end loop;
-    return greatest(room, 0);
-end $$;
-
--- Gives new, due messages their places in their keys' lines, and makes them held unless it is their turn. It cannot see
--- uncommitted sends. If it offers a message wrongly, a receive makes that held; if it makes one held wrongly, the note
--- in `turns` gets that offered.
-create or replace function _line_up(q queues, now bigint, new messages[]) returns messages[]
+-- Returns the positions, in order, of those of a send's messages that have to be held. `keys` has the key of each that
+-- is due, and `ids` their chosen ids. It cannot see uncommitted sends. If a message is offered wrongly, a receive makes
+-- it held; if one is held wrongly, the note in `turns` gets it offered.
+create or replace function _held_at_send(q queues, now bigint, keys text[], ids text[]) returns bigint[]
 language plpgsql as $$
 declare
-    is_behind boolean := _is_behind(q, now);
-    held bigint[] := '{}'::bigint[];
+    held bigint[];
     held_keys text[];
-    lined messages[] := '{}'::messages[];
-    m messages;
 begin
-    if coalesce(q.key_concurrency, q.key_rate_limit) is not null and not is_behind then
-        select coalesce(array_agg(ticket order by ticket), '{}'), array_agg(key) into held, held_keys
-        from (
-            select key, array_agg(ticket order by ticket) tickets, array_agg(chosen order by ticket) chosen,
-                array_agg(is_repeat order by ticket) are_repeats
-            from (
-                select key, state, ticket, case when chosen_id is not null then identity end chosen,
-                    ticket > min(ticket) over (partition by identity) is_repeat
-                from unnest(new)
-            ) given where key is not null and state = 'ready' group by key
-        ) line, unnest(tickets[_room_in_line(q, now, key, tickets, chosen, are_repeats) + 1:]) ticket;
-        perform _recheck_keys(q, now, held_keys);
+    if q.key_concurrency is null and q.key_rate_limit is null then
+        return '{}';
     end if;
-    foreach m in array new loop
-        if m.key is not null and m.state = 'ready' then
-            m.place := case when not is_behind then m.ticket end;
-            if is_behind or held[width_bucket(m.ticket, held)] = m.ticket then
-                m.state := case when is_behind then 'scheduled' else 'held' end::state;
-                m.lane := null;
-                m.at := now;
-                m.wait_length := 0;
-            end if;
-        end if;
-        lined := lined || m;
-    end loop;
-    return lined;
+    -- A duplicate will not be stored, so it takes no room in its key's line.
+    if ids is not null then
+        keys := array(
+            select case when id is null or (n = min(n) over (partition by id collate "C") and not exists (
+                select from messages m where identity = _identity(id) and queue_id = q.id and _holds_its_id(q, now, m, false)
+                offset 0)) then key end
+            from unnest(keys, ids) with ordinality given(key, id, n) order by n);
+    end if;
+    select coalesce(array_agg(n order by n), '{}'), array_agg(of_key) filter (where nth = greatest(room, 0) + 1)
+    into held, held_keys from (
+        select *, max(own_room) over (partition by of_key) room from (
+            select *, case when nth > 1 then null
+                when exists (select from messages
+                    where queue_id = q.id and key = of_key and place is not null and state = 'held' offset 0) then 0
+                else (
+                    select case when count(*) = _most_read_in_line() then 0 else least(q.key_concurrency - count(*),
+                        case when q.key_rate_limit is not null then _key_rate_room(q, of_key, now) - count(lane) end) end
+                    from (
+                        select lane from messages
+                        where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+                        order by place limit least(q.key_concurrency, _most_read_in_line())
+                    ) line
+                ) end own_room
+            from (
+                select key collate "C" of_key, n, row_number() over (partition by key collate "C" order by n) nth
+                from unnest(keys) with ordinality given(key, n) where key is not null
+            ) numbered
+        ) firsts
+    ) judged where nth > room;
+    perform _recheck_keys(q, now, held_keys);
+    return held;
 end $$;

@@ -16,7 +16,9 @@ declare
     other_keys text[];
     dying tid[];
     failing tid[];
+    states state[];
 begin
+    perform _note_leaving(q.id, rows);
     if how in ('redrive', 'retry') then
         is_behind := _is_behind(q, now);
     end if;
@@ -76,16 +78,16 @@ begin
             from unnest(rows, dues, errors, are_held) given(row, due, error, is_held) where row is not null
         ) given
         where m.ctid = given.row
-        returning m.ctid, m.key, given.ticket, _dies(how, given.due, m.expires_at, now) dies,
+        returning m.ctid, m.state, m.key, given.ticket, _dies(how, given.due, m.expires_at, now) dies,
             given.due is null and how <> 'expire' has_failed,
             -- This is the new place, which is the new ticket if the message has only now joined its line.
             coalesce(m.place <> given.ticket, false) was_in_line
     )
     select array_agg(key order by ticket) filter (where was_in_line),
         array_agg(key) filter (where key is not null and not was_in_line),
-        array_agg(ctid) filter (where dies and not has_failed), array_agg(ctid) filter (where has_failed)
-    into keys, other_keys, dying, failing from moved;
-    perform _note_keys(q, now, keys);
+        array_agg(ctid) filter (where dies and not has_failed), array_agg(ctid) filter (where has_failed), array_agg(state)
+    into keys, other_keys, dying, failing, states from moved;
+    perform _note_states(q.id, states), _note_keys(q, now, keys);
     -- A message that was not in its key's line has made no room there, so it must not bring the key's turn forward.
     perform _recheck_keys(q, now, other_keys);
     if dying is not null then

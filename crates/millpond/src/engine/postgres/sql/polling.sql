@@ -117,6 +117,9 @@ begin
     from unnest(array(select unnest(numbers) order by 1)) with ordinality given(number, n), lateral (
         select * from events where topic_id = g.topic_id and number = given.number limit 1) e;
     get diagnostics stored = row_count;
+    if stored > 0 then
+        perform _note_change(q.id, ready => stored);
+    end if;
     delete from outstanding where epoch = g.epoch and number = any(numbers);
     g.outstanding := g.outstanding - cardinality(numbers);
     g.skipped := g.skipped + cardinality(numbers) - stored;
@@ -162,6 +165,8 @@ begin
     update groups set next_number = g.next_number, outstanding = g.outstanding, finished_end = g.finished_end,
         held_end = g.held_end, skipped = g.skipped, unreported = g.unreported
     where topic_id = g.topic_id and name = g.name;
+    -- The topic may have kept messages for this group alone.
+    perform _note_change(g.topic_id);
 end $$;
 
 -- Leases the messages whose lease or wait is over, and then new ones. Returns no row if the group is gone.
@@ -362,7 +367,7 @@ declare
     held_back bigint;
 begin
     select * into t from topics where name = topic;
-    if not found or exists (select from inbox where topic_id = t.id and ticket >= t.inbox_floor) then
+    if not found or _has_inbox(t) then
         return true;
     elsif wanted is null then
         return t.end_offset <> from_number;

@@ -1,20 +1,5 @@
 -- What operators do with queues and their messages.
 
-create or replace function _counts(q queues, with_dead boolean,
-    out scheduled bigint, out ready bigint, out leased bigint, out dead bigint) language plpgsql as $$
-begin
-    select count(*) filter (where state = 'scheduled'), count(*) filter (where state = 'leased'),
-        count(*) filter (where state = 'dead'),
-        count(*) filter (where state = 'held')
-            + (select count(*) from messages where queue_id = q.id and lane is not null)
-    into scheduled, leased, dead, ready
-    from messages where queue_id = q.id and at is not null
-        and state <= case when with_dead then 'dead' else 'scheduled' end::state;
-end $$;
-
-create or replace function _describe(q queues) returns text language sql
-    return (select (to_jsonb(q) || jsonb_build_object('counts', counts))::text from _counts(q, true) counts);
-
 create or replace function _call_queue(queue text) returns text language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -25,7 +10,7 @@ end $$;
 
 create or replace function _call_queues(after text, most bigint) returns setof text language plpgsql as $$
 begin
-    return query select _describe(q) from queues q where name > after order by name limit most;
+    return query select described from _describe_all(array(select q from queues q where name > after order by name limit most));
 end $$;
 
 -- Returns a queue's settings as JSON. For a queue that is missing, they are those that it would start with.
@@ -92,7 +77,7 @@ begin
     new.revision := nextval('tickets');
     delete from queues where name = new.name;
     insert into queues select (new).*;
-    delete from sizes where queue_id = new.id;
+    perform _note_change(new.id);
     update keeping set newest = null where queue_id = new.id;
     if (new.key_concurrency, new.key_rate_limit, new.key_rate_per)
         is distinct from (old.key_concurrency, old.key_rate_limit, old.key_rate_per)
@@ -164,8 +149,7 @@ begin
     delete from turns where queue_id = q.id;
     perform _purge_rows(q, null, 'deleted');
     perform _note_held_keys(q);
-    delete from floors where queue_id = q.id;
-    delete from sizes where queue_id = q.id;
+    delete from floors where ctid = any(array(select ctid from floors where queue_id = q.id for update skip locked));
     delete from keeping where queue_id = q.id;
     delete from packs where queue_id = q.id;
     delete from uncreated_queues where name = queue;

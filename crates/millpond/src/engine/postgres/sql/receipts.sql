@@ -19,3 +19,7 @@ end $$;
 create or replace function _row_of(receipt text) returns tid language sql stable
     return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
         || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
+
+-- Returns the identity of the message that an id or a receipt names, or null for a malformed receipt.
+create or replace function _claimed_identity(claim text, is_id boolean) returns uuid language sql stable
+    return case when is_id then _identity(claim) when _is_hex(claim, 60) then left(claim, 32)::uuid end;

@@ -35,9 +35,13 @@ declare
     lanes bigint[] := '{}'::bigint[];
     from_lane bigint;
     from_ticket bigint;
-    -- `keys` has the key of each row so far, and `in_order` the keys whose offered messages can all be delivered.
+    scan record;
+    -- A scan locks all its rows at once. The first is short, since a suspect or the size of the bodies may end it early.
+    scan_length integer;
+    has_gate boolean := false;
+    doubtful text[];
+    -- The key of each row so far.
     keys text[] := '{}'::text[];
-    in_order text[];
     -- How many ready messages this round has found that their key's limits do not allow after all.
     refusals integer;
     bytes bigint := 0;
@@ -59,51 +63,56 @@ begin
         for part in 1..cardinality(f.lanes) loop
             from_lane := f.lanes[part];
             from_ticket := f.tickets[part];
-            <<scans>>
             loop
-                -- Each scan has a newer snapshot, in which a key may have more ready messages, so check keys anew.
-                in_order := '{}'::text[];
-                for m in
+                scan_length := least(wanted - cardinality(rows), greatest(cardinality(rows), 200));
+                select array_agg(ctid) rows, array_agg(lane) lanes, array_agg(ticket) tickets, array_agg(key) keys,
+                    array_agg(place) places, array_agg(has_lapsed) are_suspects, array_agg(size) sizes, count(*) count,
+                    count(key) > 0 has_keys
+                into scan from (
                     select ctid, lane, ticket, key, place, has_lapsed, octet_length(body) size from messages
                     where queue_id = q.id and (lane, ticket) >= (from_lane, from_ticket)
                         and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
-                    order by lane, ticket limit wanted - cardinality(rows) for update skip locked
+                    order by lane, ticket limit scan_length for update skip locked
+                ) next;
+                exit when scan.count = 0;
+                lanes := lanes || scan.lanes;
+                if scan.has_keys and not has_gate then
+                    perform _take_gate(q);
+                    has_gate := true;
+                    now := _now();
+                end if;
+                -- Each scan has a newer snapshot, in which a key may have more ready messages, so check keys anew.
+                doubtful := case when scan.has_keys then _doubtful_keys(q, scan.keys, now) end;
+                for m in
+                    select *, key in (select unnest(doubtful)) is_doubtful
+                    from unnest(scan.rows, scan.keys, scan.places, scan.are_suspects, scan.sizes)
+                        given(row, key, place, is_suspect, size)
                 loop
                     exit parts when bytes > 0 and bytes + m.size > _most_batch_bytes();
-                    if m.key is not null and m.key <> all(in_order) then
-                        if cardinality(keys) + refusals = 0 then
-                            perform _take_gate(q);
-                            now := _now();
-                        end if;
-                        if m.key <> all(keys) and _is_in_order(q, m.key, now) then
-                            in_order := in_order || m.key;
-                        elsif not _take_turn(q, now, m.key, m.place, cardinality(array_positions(keys, m.key)), rows)
-                        then
-                            -- `_take_turn` may have made later rows of this scan held, so scan anew after this row.
+                    if m.is_doubtful then
+                        -- The refusal of an earlier message with its key may have made this one held.
+                        continue when not exists (select from messages where ctid = m.row);
+                        if not _take_turn(q, now, m.key, m.place, cardinality(array_positions(keys, m.key)), rows) then
                             refusals := refusals + 1;
                             exit parts when refusals = 500;
-                            from_lane := m.lane;
-                            from_ticket := m.ticket + 1;
-                            continue scans;
+                            continue;
                         end if;
                     end if;
-                    if m.has_lapsed and seat <> all(firsts) then
+                    if m.is_suspect and seat <> all(firsts) then
                         seat := firsts[width_bucket(seat, firsts) + 1];
                         exit parts when seat is null;
                     end if;
-                    if m.key is not null then
-                        keys := keys || m.key;
-                    end if;
-                    rows := rows || m.ctid;
-                    lanes := lanes || m.lane;
+                    keys := array_append(keys, m.key);
+                    rows := array_append(rows, m.row);
                     bytes := bytes + m.size;
-                    seated[seat] := m.ctid;
-                    seat := case when m.has_lapsed then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
-                    exit parts when coalesce(seat > last_seat, true);
+                    seated[seat] := m.row;
+                    seat := case when m.is_suspect then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
+                    exit parts when coalesce(seat > last_seat, true) or cardinality(rows) = wanted;
                 end loop;
-                exit;
+                exit when scan.count < scan_length;
+                from_lane := scan.lanes[scan.count];
+                from_ticket := scan.tickets[scan.count] + 1;
             end loop;
-            exit when cardinality(rows) = wanted;
         end loop;
         -- Go round again only if nothing was found while due work was done or messages were made held, for up to 2 s.
         exit when cardinality(rows) > 0 or handled + refusals = 0 or _now() - began > 2000;
@@ -140,6 +149,8 @@ declare
     new_token bigint := _random();
     may_be_plain boolean := true;
     rows tid[];
+    of_queue bigint;
+    count integer;
     default_lease bigint;
     default_attempts bigint;
     longest bigint;
@@ -151,10 +162,11 @@ begin
     end if;
     -- Most receives find no due work, key or limit, and this one statement both checks that and locks their rows. A
     -- random few use `_choose` regardless, since only that moves the scans' starting points (floors) forward.
-    select next.rows, plain.lease, plain.max_attempts, plain.timeout
-    into rows, default_lease, default_attempts, longest
+    select next.rows, plain.id, plain.lease, plain.max_attempts, plain.timeout
+    into rows, of_queue, default_lease, default_attempts, longest
     from queues plain left join lateral (
-            select at, scanned_at, lanes, tickets from floors where queue_id = plain.id order by serial desc limit 1
+            select at, scanned_at, lanes, tickets from floors
+            where queue_id = plain.id and (passed is null or _are_open(passed)) order by serial desc limit 1
         ) f on true,
         lateral (
             select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
@@ -186,6 +198,7 @@ begin
         if cardinality(rows) = 0 then
             return;
         end if;
+        of_queue := q.id;
         default_lease := q.lease;
         default_attempts := q.max_attempts;
         longest := q.timeout;
@@ -210,6 +223,8 @@ begin
         m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at),
         m.has_lapsed, abs(m.schema_serial), _limit(m.timeout, longest), has_concurrency, m.extra::text, null::text,
         null::text, null::text;
+    get diagnostics count = row_count;
+    insert into changes (id, ready, leased) values (of_queue, -count, count);
 end $$;
 
 -- Receives for a broker.
@@ -231,12 +246,14 @@ begin
     return query select * from _receive(queue, creates, wanted, length, firsts, workers, false);
 end $$;
 
--- Returns whether a receive from the queue is worth trying.
+-- Returns whether a receive from the queue is worth trying. Nothing else may be scanning a queue that is only waited on,
+-- so this raises its floors if finding it empty was costly.
 create or replace function _is_worth_receiving(queue text) returns boolean language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint := _now();
     f floors := _floors(q.id, now);
+    effort bigint := _effort();
 begin
     if q.paused then
         return false;
@@ -251,5 +268,8 @@ begin
             return coalesce(_room(q, f, now) > 0, true);
         end if;
     end loop;
+    if _effort() - effort > 800 + 100 * cardinality(f.lanes) then
+        perform _raise_floors(f, '{}');
+    end if;
     return false;
 end $$;

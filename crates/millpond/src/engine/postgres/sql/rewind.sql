@@ -70,6 +70,9 @@ begin
     where ctid = any(array(select ctid from messages where ctid = any(rows) for update skip locked));
     get diagnostics moved = row_count;
     has_any := cardinality(rows) > 0;
+    if moved > 0 then
+        perform _note_change(of_queue);
+    end if;
 end $$;
 
 -- Rewinds a group's stranded leases and waits, unless the group is locked. Returns whether it had any.
@@ -104,8 +107,7 @@ begin
     end if;
     now := _begin();
     -- A transaction that began writing before the clock stepped back may yet commit more waits.
-    has_any := exists (select from _current_pins() pin
-        where pin between _time_pins() + (select _now()) + 1000 and _time_pins() + _never());
+    has_any := exists (select from _pinning_transactions() where at >= (select _now()) + 1000);
     for of_queue in select id from queues where name > '' loop
         of_step := _rewind_messages(of_queue, now, step);
         has_any := has_any or of_step.has_any;

@@ -27,6 +27,7 @@ begin
     insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type, body)
     select of_queue, nextval('tickets'), 0, now, unnest(ids)::uuid, 'ready', 0, true,
         _store_plainly.content_type, convert_to(unnest(bodies), 'UTF8');
+    insert into changes (id, ready) values (of_queue, cardinality(bodies));
     return ids;
 end $$;
 
@@ -53,6 +54,10 @@ begin
     from unnest(delays, dues, ttls) given(delay, at, ttl), coalesce(delay, at - now) wait where wait >= ttl;
 end $$;
 
+-- Returns when a message that is sent now falls due, by its `delay` or by the time `at` that it is sent for.
+create or replace function _own_due(now bigint, delay bigint, at bigint) returns bigint language sql immutable
+    return greatest(now, at, _after(now, coalesce(delay, 0)));
+
 -- Stores messages whose arguments have been checked. The arrays are parallel, and a null array is all nulls. Unless
 -- `are_bodies_checked`, a broker checks the bodies against the queue's schema when it hands them out. `joining.sql`
 -- describes `all_options`.
@@ -65,47 +70,82 @@ returns table (id text, state text, duplicate boolean) language plpgsql as $$
 declare
     prefix text := _id_prefix(now);
     schema_serial bigint := case when q.schema is not null and not are_bodies_checked then _schema_serial(q) end;
+    is_behind boolean := false;
+    held bigint[] := '{}'::bigint[];
     new messages[];
-    stored record;
 begin
     if ttls is not null and (delays is not null or dues is not null) then
         perform _check_can_run(now, delays, dues, ttls);
     end if;
+    if cardinality(array_remove(keys, null)) > 0 then
+        is_behind := _is_behind(q, now);
+        if not is_behind then
+            held := _held_at_send(q, now, case when num_nonnulls(delays, dues, all_options) = 0 then keys else array(
+                select case when _own_due(now, delay, at) = now and (options ? 'after') is not true then key end
+                from unnest(keys, delays, dues, all_options) given(key, delay, at, options)) end, ids);
+        end if;
+    end if;
     new := array(
-        select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
-            nullif(due, now), null, now, case when ttl is not null then _after(now, ttl) end,
-            max_attempts, lease, null, null, null,
-            coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
-            case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
+        select row(q.id, ticket, case when state = 'ready' then _lane(coalesce(priority, 0)) end,
+            case when state <> 'ready' then due end, case when key is not null and state <> 'scheduled' then ticket end,
+            now, case when ttl is not null then _after(now, ttl) end, max_attempts, lease, null, null, null,
+            coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid), state, null, coalesce(priority, 0),
             0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null,
             nullif(options - '{timeout,replace,max_delay}'::text[]
                 || case when options ? 'after' then jsonb_strip_nulls(jsonb_build_object('not_before', own_due,
                     'delay', case when own_due is distinct from at then own_due - now end)) else '{}' end, '{}'), null,
-            schema_serial, case when due > now and due is distinct from at and due < _never() then due - now end, null,
+            schema_serial, case when state <> 'ready' and (due = now or due is distinct from at) and due < _never()
+                then due - now end, null,
             (options -> 'timeout')::bigint, null, null, null)::messages
-        from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
-                all_max_attempts, leases, all_options) with ordinality
-            given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, options, n),
-            lateral (select greatest(now, at, _after(now, coalesce(delay, 0))) own_due) own,
-            -- A follower is scheduled for the end of time, until its bundles let it go.
-            lateral (select case when options ? 'after' then _never() else own_due end due) falls);
-    if cardinality(array_remove(keys, null)) > 0 then
-        new := _line_up(q, now, new);
-    end if;
-    if coalesce(cardinality(array_remove(ids, null)), 0) = 0 then
-        return query insert into messages select * from unnest(new)
-            returning identity::text, _shown(state), false;
+        from (
+            select *, nextval('tickets') ticket, case
+                when due > now or (key is not null and is_behind) then 'scheduled'::state
+                when held[width_bucket(n, held)] = n then 'held' else 'ready' end state
+            from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
+                    all_max_attempts, leases, all_options) with ordinality
+                given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, options, n),
+                lateral (select _own_due(now, delay, at) own_due) own,
+                -- A follower is scheduled for the end of time, until its bundles let it go.
+                lateral (select case when options ? 'after' then _never() else own_due end due) falls
+        ) placed);
+    if cardinality(array_remove(ids, null)) > 0 then
+        return query select * from _store_unless_known(q, now, new, holds_kept_ids);
         return;
     end if;
+    return query
+    with stored as (
+        insert into messages select * from unnest(new) returning identity, state
+    ), noted as (
+        insert into changes (id, scheduled, ready)
+        select q.id, count(*) filter (where state = 'scheduled'), count(*) filter (where state <> 'scheduled') from stored
+    )
+    select identity::text, _shown(state), false from stored;
+end $$;
 
-    -- Insert in the order of the ids, so that two batches cannot deadlock. A duplicate writes to its original, which
-    -- keeps workers off the original until the sender's data commits, and makes that commit wait for a standby. Only
-    -- with that lock is it certain whether the original's id is still taken. If not, a second round stores the new
-    -- message.
+-- Stores those of some new messages whose ids are free, and answers for all.
+create or replace function _store_unless_known(q queues, now bigint, new messages[], holds_kept_ids boolean)
+returns table (id text, state text, duplicate boolean) language plpgsql as $$
+#variable_conflict use_column
+declare
+    known record;
+    stored record;
+begin
+    -- An application's duplicate has to lock an original that is waiting, to keep workers off it until the application's
+    -- data commits. No other duplicate needs a lock, so it neither waits for its original nor holds that up.
+    select array_agg(m.identity) identities, array_agg(m.ticket) tickets, array_agg(m.state) states into known
+    from (select distinct identity from unnest(new) where chosen_id is not null and _is_read_committed()) given, lateral (
+        select identity, ticket, coalesce(remembered_as, state) state from messages m
+        where identity = given.identity and queue_id = q.id and _holds_its_id(q, now, m, holds_kept_ids)
+            and (_is_broker() or state::text not in ('ready', 'held', 'scheduled')) offset 0
+    ) m;
+
+    -- Insert in the order of the ids, so that two batches cannot deadlock. A conflict locks the original, and only then
+    -- is it certain whether its id is still taken. If not, a second round stores the new message.
     loop
         with upserted as (
             insert into messages as m
-            select distinct on (identity) * from unnest(new) order by identity, ticket
+            select distinct on (identity) * from unnest(new) where identity not in (select unnest(known.identities))
+            order by identity, ticket
             on conflict (identity, queue_id) where identity is not null do update set has_lapsed = m.has_lapsed
             returning m.ctid as row, m.identity, m.ticket, coalesce(m.remembered_as, m.state) state,
                 m.state < 'dead' or _holds_its_id(q, _now(), m, holds_kept_ids) holds
@@ -114,43 +154,29 @@ begin
             array_agg(row) filter (where not holds) outdated
         into stored from upserted;
         exit when stored.outdated is null;
-        perform _free_ids(now, stored.outdated);
+        perform _free_ids(q, now, stored.outdated);
     end loop;
+
     return query
     with answers as (
         select ticket, chosen_id, identity, is_given, first_value(state) over same state,
             first_value(ticket) over same <> ticket is_duplicate
         from (
             select identity, ticket, state, null chosen_id, false is_given
-            from unnest(stored.identities, stored.tickets, stored.states) known(identity, ticket, state)
+            from unnest(known.identities || stored.identities, known.tickets || stored.tickets,
+                known.states || stored.states) holding(identity, ticket, state)
             union all
             select identity, ticket, state, chosen_id, true from unnest(new)
         ) together window same as (partition by identity order by is_given)
+    ), noted as (
+        -- This writes a row even if all are duplicates. The commit then waits for a synchronous standby, which their
+        -- originals may not have reached.
+        insert into changes (id, scheduled, ready)
+        select q.id, count(*) filter (where state = 'scheduled'), count(*) filter (where state <> 'scheduled')
+        from answers where is_given and not is_duplicate
     )
     select coalesce(chosen_id, identity::text), _shown(state), is_duplicate
     from answers where is_given order by ticket;
-end $$;
-
--- Refuses a broker's send that has left its queue over `max_messages`.
-create or replace function _check_size(q queues, gain bigint) returns void language plpgsql as $$
-declare
-    last_ticket bigint;
-    holds bigint;
-begin
-    -- Each new message uses a ticket, so the last count plus the tickets used since is an upper bound on the size. If
-    -- that is within the limit, skip counting.
-    last_ticket := pg_sequence_last_value('tickets');
-    if exists (select from sizes where queue_id = q.id and unfinished + last_ticket - ticket <= q.max_messages) then
-        return;
-    end if;
-    holds := (select scheduled + ready + leased from _counts(q, false));
-    if holds > q.max_messages then
-        perform _fail(429, format(
-            'queue %s holds %s unfinished messages, and %s more would pass its `max_messages` of %s; '
-            'try again later, or raise the limit', _quote(q.name), holds - gain, gain, q.max_messages));
-    end if;
-    insert into sizes values (q.id, holds, last_ticket)
-    on conflict (queue_id) do update set unfinished = excluded.unfinished, ticket = excluded.ticket;
 end $$;
 
 -- Counts the unfinished messages of a queue among those that a commit settles.
@@ -210,6 +236,7 @@ declare
     first integer := 1;
     last integer;
     stored bigint;
+    is_capped boolean;
     -- For each target with a `max_messages`, how many unfinished messages the settlements have taken from it.
     freed bigint[];
     all_options jsonb[];
@@ -287,13 +314,15 @@ begin
             elsif freed[run] is not null then
                 freed[run] := freed[run] - _unfinished_among(q, sources, receipts);
             end if;
-            if q.max_messages is not null then
-                perform _lock('size', q.id);
-            end if;
         end if;
         stored := 0;
-        -- Only a call that has to count or to join its jobs goes through them one by one.
-        if all_options is null and q.max_messages is null then
+        is_capped := lock_timeout_ms is not null and q.max_messages is not null;
+        -- Only a call that has to join its jobs, or to see which are duplicates, goes through them one by one. Any other
+        -- is refused by a full queue before it has written anything.
+        if all_options is null and (not is_capped or num_nonnulls(ids, ttls, sources) = 0) then
+            if is_capped and last >= first then
+                perform _check_size(q, last - first + 1, is_stored => false);
+            end if;
             return query select *, false from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
                 keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
                 delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
@@ -312,7 +341,7 @@ begin
                 return next;
             end loop;
         end if;
-        if lock_timeout_ms is not null and q.max_messages is not null and stored > greatest(freed[run], 0) then
+        if is_capped and stored > greatest(freed[run], 0) then
             perform _check_size(q, stored - coalesce(freed[run], 0));
         end if;
         first := last + 1;

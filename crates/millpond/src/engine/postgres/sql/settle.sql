@@ -1,5 +1,10 @@
 -- Ack, nack, release and extend.
 
+-- Returns when a lease ends if it is extended now to this `length`. That is no later than the attempt's `timeout`.
+create or replace function _extended_end(q queues, m messages, now bigint, length bigint) returns bigint
+language sql immutable
+    return greatest(now, least(_after(now, length), _after(_attempt_start(m, now), _limit(m.timeout, q.timeout))));
+
 -- Settles messages by their `claims`, which are receipts or ids. `outcomes` has ok, lease_lost or gone for each, and
 -- `wakes` says whether a waiting receiver may now get a message. `length` is the delay of a nack or a release, or the
 -- new lease. The action `drop` is a nack that no worker gave, and `lock` only locks the rows. `texts` has the result of
@@ -25,6 +30,10 @@ begin
     if is_late and action = 'extend' then
         perform _take_gate_to_resume(q, claims, is_broker);
         now := _now();
+    end if;
+    if exists (select from postponed_extensions where queue_id = q.id) then
+        perform _lock_claimed(q.id, claims, are_ids);
+        perform _apply_postponed_extensions(q, array(select _claimed_identity(claim, are_ids) from unnest(claims) claim));
     end if;
 
     select coalesce(array_agg(outcome order by judged.n), '{}'),
@@ -100,9 +109,10 @@ begin
         end if;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
             first_end = null, leased_at = _attempt_start(m, now),
-            at = greatest(now, least(_after(now, _limit(length, m.lease_length)),
-                _after(_attempt_start(m, now), _limit(m.timeout, q.timeout))))
+            at = _extended_end(q, m, now, _limit(length, m.lease_length))
         where m.ctid = any(rows);
+        -- A lease may now end earlier than maintenance expects.
+        perform _note_change(q.id);
         if texts is not null then
             update messages m set progress = latest.text from (
                 select distinct on (identity) identity, text
@@ -171,9 +181,7 @@ create or replace function _lock_claimed(of_queue bigint, claims text[], are_ids
 language plpgsql as $$
 begin
     perform from unnest(claims) claim, lateral (
-        select from messages where queue_id = of_queue
-            and identity = case when are_ids then _identity(claim)
-                when _is_hex(claim, 60) then left(claim, 32)::uuid end
+        select from messages where queue_id = of_queue and identity = _claimed_identity(claim, are_ids)
         for update) locked;
 end $$;
 
@@ -186,6 +194,7 @@ declare
     now bigint;
     f floors;
     acked text[];
+    has_keys boolean := false;
     plain record;
     place integer;
 begin
@@ -196,9 +205,10 @@ begin
     if action = 'ack' and not are_ids then
         plain := _ack_batch_plainly(queue, claims, texts);
         acked := plain.acked;
+        has_keys := plain.has_keys;
         if cardinality(acked) = cardinality(claims) then
             outcomes := array_fill('ok'::text, array[cardinality(claims)]);
-            wakes := q.concurrency is not null;
+            wakes := q.concurrency is not null or has_keys;
             ages := plain.ages;
             if _has_left_notes() then
                 perform _follow_up();
@@ -220,6 +230,7 @@ begin
     end if;
     select * into outcomes, wakes, remaining
     from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true, texts);
+    wakes := wakes or has_keys;
     perform _follow_up();
     for i in 1..coalesce(cardinality(acked), 0) loop
         place := array_position(claims, acked[i]);

@@ -25,11 +25,14 @@ begin
     return not exists (select from messages where identity = _identity(id) and queue_id = _id_of(queue) and state < 'dead');
 end $$;
 
--- Returns whether a job has ended, counting a lease that has lapsed or a `ttl` that is over.
-create or replace function _call_has_ended(queue text, id text) returns boolean language plpgsql as $$
+-- Returns whether each of these jobs has ended, counting a lease that has lapsed or a `ttl` that is over.
+create or replace function _call_have_ended(job_queues text[], ids text[]) returns boolean[] language plpgsql as $$
+declare
+    now bigint := _begin();
 begin
-    perform _tidy(_queue(queue));
-    return _has_ended(queue, id);
+    perform _catch_up(q, _floors(q.id, now), now, true, false)
+    from (select distinct unnest(job_queues) as name order by 1) named, _queue(named.name) q;
+    return array(select _has_ended(queue, id) from unnest(job_queues, ids) given(queue, id));
 end $$;
 
 -- Notes that a caller waits for a job's end, so that brokers announce it, and the job then stays readable as one with a

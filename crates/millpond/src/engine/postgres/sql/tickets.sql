@@ -14,7 +14,8 @@ begin
     if coalesce(pg_sequence_last_value('tickets'), 0) < needed then
         -- The margin covers the tickets that others take while this runs.
         perform setval('tickets', greatest(needed + 1000000000, _now() * 1024));
-        perform setval('creations', count(*) + 1) from queues where name > '';
+        perform setval('creations', _count_all('queues') + 1), setval('topic_creations', _count_all('topics') + 1),
+            setval('schedule_creations', _count_all('schedules') + 1);
     end if;
     -- Rolling back frees the lock before the caller's transaction ends, and never undoes a `setval`.
     raise sqlstate 'MP000';
@@ -41,7 +42,8 @@ begin
         delete from floors where ctid = any(array(
             select ctid from floors where queue_id is not null for update skip locked));
     end if;
-    if last_ticket is distinct from mark then
+    -- A broker that starts must not wait for a transaction that is maintaining, and has written the mark.
+    if last_ticket is distinct from mark and _try_lock('maintain', 0) then
         insert into ticket_mark values (true, last_ticket)
         on conflict (is_the_only_row) do update set ticket = excluded.ticket;
     end if;

@@ -1,11 +1,12 @@
 -- The work that falls due as time passes. Each step is bounded, and skips rows that an open transaction has locked.
 
 -- Waits for other brokers to finish their due work on a queue, so that a call sees what they have just done. Their
--- transactions are short, but one may be waiting for an application's, so this gives up after about 200 ms.
+-- transactions are short, but an application's `maintain` need not be, so this gives up after 100 ms.
 create or replace function _take_turn_to_tidy(q queues) returns void language plpgsql as $$
+declare
+    give_up_at timestamptz := clock_timestamp() + '100 ms';
 begin
-    for attempt in 1..200 loop
-        exit when _try_lock('tidy', q.id);
+    while not _try_lock('tidy', q.id) and clock_timestamp() < give_up_at loop
         perform pg_sleep(0.001);
     end loop;
 end $$;
@@ -50,7 +51,6 @@ declare
     needs_gate boolean;
     has_gate boolean;
     handled integer;
-    given integer := 0;
 begin
     if _next_event(f, now) is null then
         return 0;
@@ -79,8 +79,11 @@ begin
         perform _requeue(q, now, 'expire', rows, null, array_fill('expired'::text, array[handled]));
     end if;
 
+    perform _apply_postponed_extensions(q);
     rows := array(
-        select ctid from messages where queue_id = q.id and state = 'leased' and at between f.at and now
+        select ctid from messages m where queue_id = q.id and state = 'leased' and at between f.at and now
+            and not exists (select from postponed_extensions p
+                where p.queue_id = q.id and p.identity = m.identity and p.token = m.token offset 0)
         order by at, ticket limit step for update skip locked);
     if cardinality(rows) > 0 then
         perform _lapse(q, now, rows, is_broker);
@@ -112,13 +115,7 @@ begin
         -- Read the queue's settings again: a change of its limits adds keys to `turns`, and those must be rechecked
         -- under the new limits.
         q := _queue(q.name);
-        for i in 1..cardinality(turn_keys) loop
-            if given >= 5 * step then
-                perform _note_keys(q, now, turn_keys[i:]);
-                exit;
-            end if;
-            given := given + _give_turns(q, turn_keys[i], now);
-        end loop;
+        perform _offer_held(q, turn_keys, now);
         handled := handled + cardinality(turn_keys);
         if first_turn > 0 then
             handled := handled + _ready_due(q, f, now, step, true, null);
@@ -134,25 +131,45 @@ language sql immutable
         when not has_result or q.keep_results < q.keep_finished then q.keep_finished
         when q.keep_finished is not null then q.keep_results end;
 
+-- Returns, for each finished state whose messages are not kept for ever, how long they are kept with a result and
+-- without. Only those `before` a time and ticket can go, since `keep_last` keeps the rest.
+create or replace function _retentions(q queues, now bigint)
+returns table (state state, longest bigint, shortest bigint, before bigint[]) language plpgsql as $$
+declare
+    recent_from bigint[] := (_keeping(q, now)).recent_from;
+begin
+    foreach state in array '{dead,done,canceled,remembered}'::state[] loop
+        longest := _retention(q, state, true);
+        shortest := _retention(q, state);
+        before := case when state in ('done', 'canceled') then recent_from else array[_never(), 0] end;
+        if shortest is not null then
+            return next;
+        end if;
+    end loop;
+end $$;
+
 -- Returns some of the finished messages that have been kept for long enough even if they have a result, and some whose
 -- retention began so far in the future that it has to begin again. `keeping.sql` has the rest.
 create or replace function _past_retention(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
 begin
     return array(
-        select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state), lateral (
-                select _retention(q, ended.state, true) longest, _retention(q, ended.state) shortest, case
-                    when ended.state in ('done', 'canceled') then (select (_keeping(q, now)).recent_from)
-                    else array[_never(), 0] end before
-            ) setting, lateral (
-                (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state
-                    and m.at <= now - longest and (m.at, m.ticket) < (before[1], before[2]) order by m.at limit most)
-                union all
-                (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state
-                    and m.at > (select _now()) + greatest(shortest, 1000)
-                    and (m.result is null or m.at > (select _now()) + greatest(coalesce(longest, _never()), 1000))
-                    order by m.at limit most)
-            ) over
-        where shortest is not null);
+        select over.ctid from _retentions(q, now) kept, lateral (
+            (select m.ctid from messages m where m.queue_id = q.id and m.state = kept.state
+                and m.at <= now - longest and (m.at, m.ticket) < (before[1], before[2]) order by m.at limit most)
+            union all
+            (select m.ctid from messages m where m.queue_id = q.id and m.state = kept.state
+                and m.at > (select _now()) + greatest(shortest, 1000)
+                and (m.result is null or m.at > (select _now()) + greatest(coalesce(longest, _never()), 1000))
+                order by m.at limit most)
+        ) over);
+end $$;
+
+-- Returns when `_past_retention` next has a message that has been kept for long enough, if that is no later than `until`.
+create or replace function _next_removal(q queues, now bigint, until bigint) returns bigint language plpgsql as $$
+begin
+    return (select min(first.at + longest) from _retentions(q, now) kept, lateral (
+        select m.at from messages m where m.queue_id = q.id and m.state = kept.state
+            and m.at <= until - longest and (m.at, m.ticket) < (before[1], before[2]) order by m.at limit 1) first);
 end $$;
 
 -- Does a step of all the work that is due in a queue, for `maintain` and for operators' calls. Returns how many items

@@ -10,6 +10,8 @@ begin
     if not found and (creates or exists (select from inbox where topic_id = _id_of(wanted))) then
         if creates then
             perform _allow(wanted), _check_room_for_topic();
+        else
+            perform nextval('topic_creations');
         end if;
         insert into topics (id, name, retain_for, retain_bytes, drop_unread)
         select _id_of(wanted), wanted, retain_for, retain_bytes, drop_unread from _policy()
@@ -71,30 +73,37 @@ begin
         rewound_from = t.rewound_from,
         end_byte = coalesce((select max(end_byte) from appended), t.end_byte)
     where name = wanted returning * into t;
+    perform _note_change(t.id);
     return t;
+end $$;
+
+-- Returns whether SQL has published messages that have no offsets yet.
+create or replace function _has_inbox(t topics) returns boolean language plpgsql as $$
+declare
+    floor bigint := _inbox_floor(_inbox_floors(t.id));
+begin
+    return exists (select from inbox where topic_id = t.id and ticket >= floor);
 end $$;
 
 -- Gives offsets to a batch of the messages that SQL has published and committed. Returns the topic as it then is.
 create or replace function _sequence(t topics) returns topics language plpgsql as $$
 declare
-    pinned bigint;
+    f floors;
     moved record;
 begin
-    if not exists (select from inbox where topic_id = t.id and ticket >= t.inbox_floor) then
+    if not _has_inbox(t) then
         return t;
     end if;
     select * into t from topics where name = t.name for no key update;
     if not found then
         return t;
     end if;
-    if pg_sequence_last_value('tickets') - t.inbox_floor > 1000 and _is_read_committed() then
-        pinned := (_pins()).ticket;
-    end if;
+    f := _inbox_floors(t.id);
     with taken as (
         delete from inbox where ctid = any(array(
             select ctid from (
                 select ctid, sum(octet_length(body)) over (order by ticket) - octet_length(body) bytes_before
-                from (select ctid, ticket, body from inbox where topic_id = t.id and ticket >= t.inbox_floor
+                from (select ctid, ticket, body from inbox where topic_id = t.id and ticket >= _inbox_floor(f)
                     order by ticket limit 5000) step
             ) sized where bytes_before < _most_batch_bytes()))
         returning *
@@ -106,8 +115,8 @@ begin
     if moved.bodies is null then
         return t;
     end if;
-    if pinned is not null then
-        update topics set inbox_floor = greatest(inbox_floor, least(pinned, moved.last_ticket)) where name = t.name;
+    if moved.last_ticket - _inbox_floor(f) > 1000 then
+        perform _raise_floors(f, '{}');
     end if;
     return _append(t.name, moved.bodies, moved.content_types, moved.all_headers, extras => moved.extras);
 end $$;
@@ -188,13 +197,15 @@ begin
     return case when needed < fresh then least(fresh, _first_kept(t, needed)) else fresh end;
 end $$;
 
--- Returns the offset before which messages can be removed. For a while after an import, none is removed for its age: an
--- export of version 1 has a topic's groups after its messages, and those groups may need messages past their retention.
--- An import that lies more than that while in the future was made under a wrong clock, and does not count.
+-- Returns whether an import has lately brought messages that a topic's groups may still need. An export of version 1 has
+-- the groups after the messages. An import that lies far in the future was made under a wrong clock, and does not count.
+create or replace function _is_importing(t topics) returns boolean language sql
+    return coalesce(not t.drop_unread and abs(_now() - t.imported_at) < greatest(t.retain_for, 60000), false);
+
+-- Returns the offset before which messages can be removed. During an import, none is removed for its age.
 create or replace function _removable_end(t topics) returns bigint language plpgsql as $$
 begin
-    return case when not t.drop_unread and abs(_now() - t.imported_at) < greatest(t.retain_for, 60000)
-        then _first_kept(t, 0) else _start(t) end;
+    return case when _is_importing(t) then _first_kept(t, 0) else _start(t) end;
 end $$;
 
 -- Returns the offset that a seek leads to. `kind` is start, end, offset or time, and `start` is the oldest offset kept.
@@ -223,12 +234,9 @@ end $$;
 -- Returns the topics that keep messages past their retention because some group has not read them.
 create or replace function _call_overdue_topics() returns setof text language plpgsql as $$
 begin
-    return query select _describe_topic(t) from topics t
-    where name > '' and not drop_unread and case
-        when t.rewound_at is not null
-            or exists (select from events where topic_id = t.id and created_at <= (select _now()) - t.retain_for)
-        then _start(t) < _first_fresh(t) end
-    order by name;
+    return query select _describe_topic(t)
+    from agenda, lateral (select t from topics t where t.id = agenda.id offset 0) named
+    where is_overdue order by (t).name;
 end $$;
 
 -- Publishes messages for a broker, and returns the offset of the first.
@@ -270,6 +278,7 @@ begin
     update topics set retain_for = _limit(new_for, retain_for), retain_bytes = _limit(new_bytes, retain_bytes),
         drop_unread = coalesce(new_drop_unread, drop_unread)
     where name = topic returning * into t;
+    perform _note_change(t.id);
     return _describe_topic(t);
 end $$;
 
@@ -285,7 +294,9 @@ begin
     perform _forget_group(t, name) from groups where topic_id = t.id;
     delete from inbox where topic_id = t.id;
     delete from events where topic_id = t.id and number is not null;
+    delete from floors where queue_id = ~t.id;
     delete from topics where name = topic;
+    perform _note_change(t.id);
     return described;
 end $$;
 

@@ -39,7 +39,7 @@ begin
     return query select _describe_topic(t) from (
         select * from topics
         union all
-        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0, drop_unread,
+        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, drop_unread,
             null, null, null, null
         from (select distinct topic from inbox) published, _policy() where topic not in (select name from topics)
     ) listed, lateral (select listed::topics t) typed order by listed.name;
@@ -70,6 +70,7 @@ declare
     added bigint;
     held_keys text[];
     linked tid[];
+    states state[];
 begin
     perform _set_lock_timeout(lock_timeout_ms);
     with given as materialized (
@@ -101,9 +102,9 @@ begin
         returning ctid, key, state, ticket, extra
     )
     select count(*), array_agg(key order by ticket) filter (where state = 'held'),
-        array_agg(ctid) filter (where extra is not null)
-    into added, held_keys, linked from stored;
-    perform _note_keys(q, now, held_keys), _link_imported(q, linked);
+        array_agg(ctid) filter (where extra is not null), array_agg(state)
+    into added, held_keys, linked, states from stored;
+    perform _note_states(q.id, states), _note_keys(q, now, held_keys), _link_imported(q, linked);
     -- Scans start at the queue's floors, and would miss imported messages with earlier times. So drop the floors,
     -- and the marks among the finished jobs.
     delete from floors where queue_id = q.id;

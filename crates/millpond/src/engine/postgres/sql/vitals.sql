@@ -25,10 +25,11 @@ create or replace function _call_vitals(after text, most bigint)
 returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offering boolean,
     latest_front bigint, read_at bigint) language plpgsql as $$
 begin
-    return query select _describe(q), _now() - fronts.earliest, _now() - (
+    return query select described, _now() - fronts.earliest, _now() - (
         select min(leased_at) from messages where queue_id = (q).id and state = 'leased' and at is not null),
         _is_worth_receiving((q).name), fronts.latest, _now()
-    from (select listed q from queues listed where name > after order by name limit most) page, _ready_fronts(q) fronts
+    from _describe_all(array(select listed from queues listed where name > after order by name limit most)),
+        _ready_fronts(q) fronts
     order by (q).name;
 end $$;
 
@@ -40,7 +41,6 @@ create or replace function _call_used_bytes() returns bigint language sql
 create or replace function _attempt_ages(q queues, claims text[], are_ids boolean) returns bigint[] language plpgsql as $$
 begin
     return array(
-        select (select _now() - leased_at from messages where queue_id = q.id and identity = case
-            when are_ids then _identity(claim) when _is_hex(claim, 60) then left(claim, 32)::uuid end)
+        select (select _now() - leased_at from messages where queue_id = q.id and identity = _claimed_identity(claim, are_ids))
         from unnest(claims) claim);
 end $$;

@@ -122,6 +122,82 @@ alter type _event add attribute attempt integer;
 
 -- Servers of version 1 name no `serves_N` view. Their `/readyz` names this table, so renaming it makes that fail.
 alter table uncreated rename to uncreated_queues;
+-- From this version on, it has every queue that a transaction has used first and has yet to create: see `creating.sql`.
+alter table uncreated_queues add column id bigint;
+create index uncreated_queues_by_name on uncreated_queues (name);
+
+-- These are to topics and schedules what `creations` is to queues.
+create sequence topic_creations;
+create sequence schedule_creations;
+do $$ begin
+    perform setval('topic_creations', count(*) + 1) from topics;
+    perform setval('schedule_creations', count(*) + 1) from schedules;
+end $$;
+
+-- Floors hold only while all the transactions that they have `passed` are open. A topic's inbox has floors too.
+alter table floors add column passed xid8[];
+alter table topics drop column inbox_floor;
+
+-- What a transaction has added to a queue's counts, or just that it has changed the queue or topic with this `id`: see
+-- `changes.sql`.
+create table changes (
+    xid xid8 not null default pg_current_xact_id(),
+    id bigint not null,
+    scheduled integer not null default 0,
+    ready integer not null default 0,
+    leased integer not null default 0,
+    dead integer not null default 0
+);
+create index changes_by_transaction on changes (xid);
+
+-- Each row of `changes` is from the transaction `first` or a later one, or else from one of those that were `open`.
+create table change_mark (
+    is_the_only_row boolean primary key default true check (is_the_only_row),
+    first xid8 not null,
+    open xid8[] not null,
+    -- When maintenance last took changes or visited anything, and when it last looked for changes without this mark.
+    at bigint not null,
+    swept_at bigint not null
+) with (fillfactor = 50);
+
+-- The sums of the changes that maintenance has taken: see `counts.sql`. They lack what a queue held before this version,
+-- until it `is_counted`.
+create table tallies (
+    queue_id bigint primary key,
+    scheduled bigint not null,
+    ready bigint not null,
+    leased bigint not null,
+    dead bigint not null,
+    recount_at bigint not null,
+    is_counted boolean not null
+) with (fillfactor = 50);
+create index tallies_by_time on tallies (recount_at);
+insert into tallies select id, 0, 0, 0, 0, 0, false from queues;
+drop table sizes;
+
+-- When maintenance next visits the queue and the topic with this `id`: see `maintain.sql`. A topic `is_overdue` if it
+-- keeps messages past their retention for a group.
+create table agenda (
+    id bigint primary key,
+    due_at bigint not null,
+    has_changed boolean not null default true,
+    is_overdue boolean not null default false
+);
+create index agenda_by_time on agenda (due_at);
+create index agenda_overdue on agenda (is_overdue) where is_overdue;
+insert into agenda select id, 0 from queues union select id, 0 from topics;
+
+-- Extensions of leases whose rows other transactions had locked: see `locked.sql`.
+create table postponed_extensions (
+    queue_id bigint,
+    identity uuid,
+    ticket bigint,
+    token bigint not null,
+    at bigint not null,
+    lease_length bigint,
+    progress text,
+    primary key (queue_id, identity, ticket)
+);
 
 -- A queue from before this version goes on keeping no finished jobs, as its user knows it.
 alter table queues add column keep_results bigint default 86400000, add column keep_last bigint default 0,
@@ -250,11 +326,18 @@ begin
     -- The reasons are those of version 1's tables.
     alter table replaceable replica identity full;
     alter table bundles replica identity full;
-    foreach name in array array['packs', 'replaceable', 'bundles', 'members', 'followers', 'bundle_notes'] loop
+    alter table changes replica identity full;
+    foreach name in array array['packs', 'replaceable', 'bundles', 'members', 'followers', 'bundle_notes', 'changes',
+        'agenda', 'events', 'topics', 'groups', 'schedules'] loop
         execute format(
             'alter table %I set (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000,
                 autovacuum_vacuum_cost_delay = 1, vacuum_index_cleanup = on, vacuum_truncate = false)',
             name);
+    end loop;
+    -- Long bodies are stored in a second table, which has settings of its own.
+    foreach name in array array['messages', 'inbox', 'events'] loop
+        execute format('alter table %I set (toast.autovacuum_vacuum_scale_factor = 0.02,
+            toast.autovacuum_vacuum_cost_delay = 1, toast.vacuum_truncate = false)', name);
     end loop;
 end $$;
 
@@ -281,7 +364,11 @@ from (
     -- Each branch has its own `queue` and `shown_state`, so that a filter on either leaves other packs unread.
     select q.id of_queue, q.name::text collate "default" queue,
         case when m.state = 'held' then 'ready' else m.state::text end shown_state, m.*
-    from messages m join queues q on q.id = m.queue_id
+    from messages m join (
+        select id, name from queues
+        union all
+        select distinct id, name collate "C" from uncreated_queues u where not exists (select from queues where id = u.id)
+    ) q on q.id = m.queue_id
     union all
     select queue_id, queue::text collate "default", 'done', (job).* from _packed_jobs
 ) m, lateral (select case when m.state >= 'dead' then coalesce(m.first_end, m.at) end finished_at) shown

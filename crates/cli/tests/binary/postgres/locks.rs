@@ -1,0 +1,238 @@
+//! What an open transaction has locked holds up nothing else.
+
+use millpond::postgres::{ack, send};
+use millpond::*;
+use tokio::task::JoinSet;
+
+use super::rules::served;
+use super::transactions::{bodies, broker_and_client, take};
+use super::*;
+
+const HOUR: Duration = Duration::from_hours(1);
+
+/// Waits until a broker's statement is locked out of a job. One that settles around locks waits for
+/// none, so it shows only as its connection's last statement.
+async fn until_locked_out(observer: &Client) {
+    let locked_out = "select from pg_stat_activity where datname = current_database() and pid <> pg_backend_pid()
+        and (wait_event = 'transactionid' or query like '%\\_around\\_locks%')";
+    eventually("a statement is locked out", async || sql(observer, locked_out).await.pop()).await;
+}
+
+/// Sends and receives jobs with the ids 0, 1 and so on, and returns their receipts.
+async fn running(broker: &Broker, count: usize) -> Vec<String> {
+    broker.send_batch(Q, (0..count).map(|n| NewMessage::new("").id(n.to_string()))).await.unwrap();
+    let jobs = broker.receive(Q, Receive::new().max(count).lease(HOUR)).await.unwrap();
+    jobs.into_iter().map(|job| job.receipt).collect()
+}
+
+#[tokio::test]
+async fn an_open_duplicate_of_a_running_job_holds_up_nothing() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let receipts = running(&broker, 8).await;
+    let transaction = client.transaction().await.unwrap();
+    assert!(send(&transaction, Q, NewMessage::new("").id("0")).await.unwrap().duplicate);
+    assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::Ok; 8]);
+    assert_eq!(broker.ack(Q, &receipts).await.unwrap(), [Outcome::Ok; 8]);
+}
+
+#[tokio::test]
+async fn a_brokers_duplicate_does_not_wait_for_an_applications() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let job = || NewMessage::new("").id("x");
+    broker.send(Q, job()).await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    assert!(send(&transaction, Q, job()).await.unwrap().duplicate);
+    assert!(broker.send(Q, job()).await.unwrap().duplicate);
+}
+
+#[tokio::test]
+async fn a_locked_lease_is_extended_with_the_others_and_outlasts_the_lock() {
+    let (database, broker, mut client) = broker_and_client().await;
+    let receipts = running(&broker, 8).await;
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &receipts[3]).await.unwrap();
+    assert_eq!(broker.extend(Q, &receipts, Some(3 * HOUR)).await.unwrap(), [Outcome::Ok; 8]);
+    database.set_clock_ahead_by(2 * 3_600_000);
+    // This goes by the extension before, since the lease in the row is over.
+    assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::Ok; 8]);
+    database.set_clock_ahead_by(4 * 3_600_000);
+    transaction.rollback().await.unwrap();
+
+    assert!(bodies(&broker).await.is_empty());
+    assert_eq!(broker.queue(Q).await.unwrap().counts.leased, 8);
+    let kept = "select extensions, lease_length from millpond.messages where chosen_id = '3'";
+    assert_eq!(sql(&client, kept).await, ["2|10800000"]);
+    assert_eq!(broker.ack(Q, &receipts).await.unwrap(), [Outcome::Ok; 8]);
+}
+
+#[tokio::test]
+async fn a_locked_lease_that_is_over_is_lost_alone() {
+    let (database, broker, mut client) = broker_and_client().await;
+    let receipts = running(&broker, 2).await;
+    broker.extend(Q, &receipts[1..], Some(3 * HOUR)).await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &receipts[0]).await.unwrap();
+    database.set_clock_ahead_by(2 * 3_600_000);
+    assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::LeaseLost, Outcome::Ok]);
+}
+
+#[tokio::test]
+async fn the_extension_of_a_job_whose_ack_then_commits_is_forgotten() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let receipts = running(&broker, 1).await;
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &receipts[0]).await.unwrap();
+    assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::Ok]);
+    transaction.commit().await.unwrap();
+    let is_gone = "select where not exists (table millpond.postponed_extensions)";
+    eventually("it is removed", async || sql(&client, is_gone).await.pop()).await;
+    assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::Gone]);
+}
+
+#[tokio::test]
+async fn a_batch_is_settled_around_a_locked_job_which_follows() {
+    for (end, outcome) in [("rollback", Outcome::Ok), ("commit", Outcome::Gone)] {
+        let (_database, broker, client) = broker_and_client().await;
+        let receipts = running(&broker, 3).await;
+        sql(&client, "begin").await;
+        ack(&client, Q, &receipts[1]).await.unwrap();
+        let unlock = async {
+            let leased = async || broker.queue(Q).await.unwrap().counts.leased;
+            eventually("the others are acked", async || (leased().await == 1).then_some(())).await;
+            sql(&client, end).await;
+        };
+        let outcomes = tokio::join!(broker.ack(Q, &receipts), unlock).0.unwrap();
+        assert_eq!(outcomes, [Outcome::Ok, outcome, Outcome::Ok]);
+        assert_eq!(broker.queue(Q).await.unwrap().counts, Counts::default());
+    }
+}
+
+#[tokio::test]
+async fn a_settlement_that_waits_for_a_locked_job_holds_up_no_other_key() {
+    for is_commit in [true, false] {
+        let (database, broker, mut client) = broker_and_client().await;
+        let worker = connect(&database.url).await;
+        broker.send(Q, NewMessage::new("locked").key("one")).await.unwrap();
+        let job = take(&broker).await;
+        let keyed = |body| NewMessage::new(body).key("other");
+        broker.send_batch(Q, ["first", "second"].map(keyed)).await.unwrap();
+        let first = take(&broker).await;
+        let transaction = client.transaction().await.unwrap();
+        transaction
+            .batch_execute("select from millpond.messages where body = 'locked' for update")
+            .await
+            .unwrap();
+        // This ack leaves a turn to be given, which is due work that needs the queue's gate.
+        ack(&worker, Q, &first.receipt).await.unwrap();
+
+        let settle = async {
+            if is_commit {
+                broker.commit(Commit::new().ack(Q, &job.receipt).send(Q, "next")).await.unwrap();
+            } else {
+                let outcomes = broker.release(Q, [&job.receipt], Duration::ZERO).await.unwrap();
+                assert_eq!(outcomes, [Outcome::Ok]);
+            }
+        };
+        let others = async {
+            until_locked_out(&worker).await;
+            assert_eq!(take(&broker).await.body, b"second");
+            transaction.commit().await.unwrap();
+        };
+        tokio::join!(settle, others);
+        assert_eq!(bodies(&broker).await, [if is_commit { "next" } else { "locked" }]);
+    }
+}
+
+/// The commit locks its first job and then needs the second, while the application goes the other way.
+#[tokio::test]
+async fn a_broker_gives_way_before_an_application_would_lose_a_deadlock() {
+    let (database, broker, client) = broker_and_client().await;
+    let observer = connect(&database.url).await;
+    let receipts = running(&broker, 2).await;
+    let extend = |n: usize| format!("select millpond.extend('jobs', '{}')", receipts[n]);
+    sql(&client, &format!("begin; {}", extend(1))).await;
+    let other_way = async {
+        until_locked_out(&observer).await;
+        // PostgreSQL ends a deadlock by failing whoever looks for it first, which is once in a wait.
+        sql(&client, &format!("select pg_sleep(1.1); {}; commit", extend(0))).await;
+    };
+    let commit = Commit::new().ack(Q, &receipts[0]).ack(Q, &receipts[1]).send(Q, "next");
+    tokio::join!(broker.commit(commit), other_way).0.unwrap();
+    assert_eq!(bodies(&broker).await, ["next"]);
+}
+
+#[tokio::test]
+async fn sends_that_wait_for_an_open_original_leave_the_connections_to_others() {
+    let (database, server, broker, client) = served().await;
+    let observer = connect(&database.url).await;
+    sql(&client, "begin; select millpond.send('jobs', 'original', id => 'x')").await;
+    let mut blocked = JoinSet::new();
+    for n in 0..40 {
+        let commit = Commit::new().send(Q, NewMessage::new("again").id("x"));
+        let commit = if n % 4 == 0 { commit } else { commit.idempotency_key(n.to_string()) };
+        let broker = broker.clone();
+        blocked.spawn(async move { broker.commit(commit).await });
+    }
+    until_locked_out(&observer).await;
+    for queue in ["other", Q].repeat(10) {
+        broker.send(queue, "passes").await.unwrap();
+        assert_eq!(server.http("GET /readyz", &[], "").status, 200);
+    }
+    assert!(blocked.try_join_next().is_none(), "a send has not waited for its original");
+    sql(&client, "commit").await;
+    assert!(blocked.join_all().await.into_iter().all(|sent| sent.unwrap()[0].duplicate));
+}
+
+#[tokio::test]
+async fn health_checks_and_extensions_have_connections_when_all_others_are_stuck() {
+    let (_database, server, broker, client) = served().await;
+    let receipts = running(&broker, 1).await;
+    let trap = "create function stick() returns trigger language plpgsql set lock_timeout = 0
+            as $$ begin perform pg_advisory_xact_lock_shared(1); return new; end $$;
+        create trigger stick before insert on millpond.messages for each row execute function stick();
+        select pg_advisory_lock(1)";
+    sql(&client, trap).await;
+    let mut stuck = JoinSet::new();
+    for n in 0..30 {
+        let broker = broker.clone();
+        stuck.spawn(async move { broker.send(&n.to_string(), "").await });
+    }
+    let are_stuck = "select from pg_stat_activity where datname = current_database() and wait_event = 'advisory'
+        having count(*) >= 14";
+    eventually("the sends are stuck", async || sql(&client, are_stuck).await.pop()).await;
+
+    assert_eq!(server.http("GET /readyz", &[], "").status, 200);
+    assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::Ok]);
+    assert!(stuck.try_join_next().is_none(), "a send has made room");
+    sql(&client, "select pg_advisory_unlock(1)").await;
+    assert!(stuck.join_all().await.iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn a_queue_is_paused_while_its_first_send_is_open() {
+    for isolation in ["read committed", "repeatable read", "serializable"] {
+        let (_database, broker, client) = broker_and_client().await;
+        let first = format!(
+            "begin isolation level {isolation}; select from millpond.send('jobs', 'first', id => 'x')"
+        );
+        sql(&client, &first).await;
+        let own =
+            "select body from millpond.job('jobs', 'x') union all select body from millpond.jobs";
+        assert_eq!(sql(&client, own).await, ["first", "first"]);
+        broker.pause(Q).await.unwrap();
+        sql(&client, "commit").await;
+        assert!(bodies(&broker).await.is_empty());
+        broker.resume(Q).await.unwrap();
+        assert_eq!(take(&broker).await.body, b"first");
+    }
+}
+
+#[tokio::test]
+async fn a_broker_starts_beside_an_open_transaction_that_has_maintained() {
+    let database = migrated().await;
+    let client = connect(&database.url).await;
+    sql(&client, "begin; select millpond.maintain()").await;
+    let broker = Broker::open(&database.url).await.unwrap();
+    broker.send(Q, "job").await.unwrap();
+    assert_eq!(broker.queue(Q).await.unwrap().counts.ready, 1);
+}
