@@ -199,7 +199,7 @@ begin
     into sent from _store_jobs(q, now, bodies, are_text, ids, keys,
         _each(_content_type(content_type, body_type), count),
         case when headers is not null then _each(_headers(headers), count) end,
-        _each(priority, count),
+        _each(nullif(priority, 0), count),
         case when delay is not null then _each(_millis('delay', delay, true), count) end,
         case when deliver_at > 'epoch' then _each(ceil(extract(epoch from deliver_at) * 1000)::bigint, count) end,
         case when ttl is not null then _each(_millis('ttl', ttl, false), count) end,

@@ -220,18 +220,12 @@ create or replace function _try_lock(purpose text, id bigint) returns boolean la
 create or replace function _is_read_committed() returns boolean language sql stable
     return current_setting('transaction_isolation') in ('read committed', 'read uncommitted');
 
--- Sets how long a broker's statement waits for a lock, and checks its isolation level. An application passes null,
--- which leaves its own setting alone.
-create or replace function _set_lock_timeout(lock_timeout_ms integer) returns void language plpgsql as $$
-begin
-    if lock_timeout_ms is not null then
-        -- A broker cannot know for certain which default a pooler's next session has.
-        if not _is_read_committed() then
-            perform _fail(400, 'a broker needs a READ COMMITTED transaction', 'isolation');
-        end if;
-        perform set_config('lock_timeout', lock_timeout_ms::text, true), set_config('millpond.is_broker', 'on', true);
-    end if;
-end $$;
+-- Sets how long a broker's statement waits for a lock. An application passes null, which leaves its own setting alone.
+-- It also checks the isolation level, since a broker cannot know for certain which default a pooler's next session has.
+create or replace function _set_lock_timeout(lock_timeout_ms integer) returns text language sql
+    return case when lock_timeout_ms is null then null
+        when not _is_read_committed() then _fail(400, 'a broker needs a READ COMMITTED transaction', 'isolation')::text
+        else set_config('lock_timeout', lock_timeout_ms::text, true) || set_config('millpond.is_broker', 'on', true) end;
 
 -- Returns whether this transaction is a broker's call that has set its lock timeout.
 create or replace function _is_broker() returns boolean language sql stable

@@ -6,8 +6,8 @@
 -- not miss a job which is acked meanwhile, look at the view `_packed_jobs`.
 
 -- Returns whether a job can go into a pack. A chosen id has to stay where sends find it, and a long value is stored out of
--- line, where an update leaves it but a pack would copy it.
-create or replace function _fits_pack(m messages) returns boolean language sql immutable
+-- line, where an update leaves it but a pack would copy it. It is inlined only if it is stable, as `pg_column_size` is.
+create or replace function _fits_pack(m messages) returns boolean language sql stable
     return m.chosen_id is null and m.story is null and m.last_error is null and m.progress is null
         and octet_length(m.body) + coalesce(octet_length(m.headers), 0) + coalesce(pg_column_size(m.extra), 0) <= 2048;
 

@@ -109,8 +109,10 @@ end $$;
 create or replace function ack(queue text, receipt text, late boolean default false, result jsonb default null)
 returns void language plpgsql security definer as $$
 begin
-    perform _settle_all(queue, array[receipt], 'ack', is_late => late,
-        texts => case when result is not null then array[_json_text('result', result, 1048576)] end);
+    if result is not null or not _ack_one_plainly(queue, receipt) then
+        perform _settle_all(queue, array[receipt], 'ack', is_late => late,
+            texts => case when result is not null then array[_json_text('result', result, 1048576)] end);
+    end if;
 end $$;
 
 create or replace function ack_batch(queue text, receipts text[], late boolean default false,

@@ -15,10 +15,11 @@ begin
     from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
 end $$;
 
--- Returns where a message's row was when the receipt was issued, or null for a malformed receipt.
+-- Returns where a message's row was when the receipt was issued, or null if the receipt does not end in a position.
 create or replace function _row_of(receipt text) returns tid language sql stable
-    return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
-        || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
+    return case when octet_length(receipt) = 60 and ltrim(substr(convert_to(receipt, 'UTF8'), 49), '0123456789abcdef') = ''
+        then ('(' || ('x' || right(receipt, 12))::bit(32)::bigint || ','
+            || ('x' || right(receipt, 4))::bit(16)::integer || ')')::tid end;
 
 -- Returns the identity of the message that an id or a receipt names, or null for a malformed receipt.
 create or replace function _claimed_identity(claim text, is_id boolean) returns uuid language sql stable

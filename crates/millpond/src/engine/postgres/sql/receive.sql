@@ -183,7 +183,8 @@ begin
     where may_be_plain and plain.name = queue
         and not plain.paused and plain.concurrency is null and plain.rate_limit is null
         and coalesce(_are_fresh(f.at, f.scanned_at, now), true)
-        and next.is_plain and (select random() * 1000 > wanted + 20)
+        -- An application that finds nothing goes on, to look for followers that it can let go.
+        and coalesce(next.is_plain, is_broker) and random() * 1000 > coalesce(cardinality(next.rows), 0) + 20
         -- With `state in (…)`, the planner would scan the whole index and filter it.
         and not exists (select from (select unnest('{leased,scheduled}'::state[]) state) timed, lateral (
             select from messages where queue_id = plain.id and state = timed.state
@@ -207,6 +208,8 @@ begin
         if coalesce(q.rate_limit, q.key_rate_limit) is not null then
             perform _count_deliveries(q, now, array_remove(rows, null));
         end if;
+    elsif rows is null then
+        return;
     end if;
 
     return query

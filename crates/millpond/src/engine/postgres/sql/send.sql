@@ -74,6 +74,17 @@ declare
     held bigint[] := '{}'::bigint[];
     new messages[];
 begin
+    -- Most sends have no option that decides where a message goes, and this costs them much less to set up.
+    if num_nonnulls(ids, keys, priorities, delays, dues, ttls, all_max_attempts, leases, all_options, schema_serial) = 0 then
+        return query
+        insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type, headers,
+            body)
+        select q.id, nextval('tickets'), 0, now, (prefix || lpad(to_hex(generate_series(1, cardinality(bodies))), 4, '0'))::uuid,
+            'ready', 0, unnest(are_text), unnest(content_types), unnest(all_headers), unnest(bodies)
+        returning identity::text, 'ready', false;
+        insert into changes (id, ready) values (q.id, cardinality(bodies));
+        return;
+    end if;
     if ttls is not null and (delays is not null or dues is not null) then
         perform _check_can_run(now, delays, dues, ttls);
     end if;
@@ -248,7 +259,9 @@ begin
     perform _set_lock_timeout(lock_timeout_ms);
     now := _begin();
     if cardinality(targets) = 0 and actions = '{ack}' then
-        perform _settle_all(sources[1], receipts, 'ack', is_late => is_late, texts => results);
+        if results is not null or not _ack_one_plainly(sources[1], receipts[1]) then
+            perform _settle_all(sources[1], receipts, 'ack', is_late => is_late, texts => results);
+        end if;
     elsif not is_lone_send then
         if sources is not null and ttls is not null then
             perform _check_can_run(now, delays, dues, ttls);

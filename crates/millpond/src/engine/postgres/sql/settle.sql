@@ -144,11 +144,6 @@ declare
     stale integer;
 begin
     if action = 'ack' then
-        if cardinality(receipts) = 1 and texts is null then
-            if _ack_one_plainly(queue, receipts[1]) then
-                return;
-            end if;
-        end if;
         acked := (_ack_batch_plainly(queue, receipts, texts)).acked;
         if cardinality(acked) = cardinality(receipts) then
             return;

@@ -6,13 +6,13 @@ create or replace function _story_without_lapse(m messages) returns jsonb langua
 
 -- Returns `story` with a job's latest attempt. If that makes more than 20, the oldest but the first is forgotten.
 create or replace function _story_with(story jsonb, m messages, ended_at bigint, outcome text, error text) returns jsonb
-language sql immutable
+language sql stable
     return coalesce(case when jsonb_array_length(story) >= 20 then story - 1 else story end, '[]')
         || jsonb_build_object('attempt', m.attempts, 'worker', m.worker, 'started_at', m.leased_at, 'ended_at', ended_at,
             'outcome', outcome, 'error', error);
 
 -- Returns a job's attempts, with the one that is running or that it was acked or canceled in.
-create or replace function _whole_story(m messages) returns jsonb language sql immutable
+create or replace function _whole_story(m messages) returns jsonb language sql stable
     return case
         when m.state = 'leased' then _story_with(m.story, m, null, null, null)
         when m.state in ('done', 'canceled') and m.leased_at is not null
