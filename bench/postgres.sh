@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
-# Runs millpond beside pgmq on one private cluster with PostgreSQL's default settings, and prints Markdown.
+# Measures millpond on private clusters with PostgreSQL's default settings, and prints Markdown.
 #
-#   bench/postgres.sh      RUN_SECONDS (2) and ROUNDS (3) set the length. Linux only.
+#   bench/postgres.sh [PART]...      RUN_SECONDS (2) and ROUNDS (3) set the length. Linux only.
 #
-# The cluster is under TMPDIR, which has to be on the disk that you want to measure.
+#   pgmq      beside pgmq, which takes 5 minutes
+#   costs     the CPU time of a job, as backlogs grow and transactions stall, which takes 12
+#   stalls    a mixed load on three servers, which takes MINUTES (20)
+#
+# The clusters are under TMPDIR, which has to be on the disk that you want to measure.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
@@ -18,81 +22,104 @@ url=postgres://app@127.0.0.1:$((port + 1))/app
 body=\"$(printf '%0254d' 0)\"
 
 sql() { "$postgres" psql "$url" --no-align --tuples-only -c 'set client_min_messages = error' -c "$1"; }
-print_rate() { jq -nc --arg row "$1" --arg column "$2" --argjson rate "$3" '{$row, $column, $rate}'; }
 
-reset_database() {
+# cpu_micros: prints the CPU time that the database and the server have used.
+cpu_micros() {
+    local postmaster
+    postmaster=$(head -1 "$dir/data/postmaster.pid")
+    # A process can end before it is read. The postmaster then has its time.
+    for pid in "$postmaster" $(pgrep -P "$postmaster") ${server:-}; do cat "/proc/$pid/stat" 2>/dev/null || true; done |
+        awk -v ticks="$(getconf CLK_TCK)" '{ sum += $14 + $15 + $16 + $17 } END { printf "%.0f", sum * 1e6 / ticks }'
+}
+
+# start_over SYSTEM [KEEP_LAST]: empties the database. Millpond gets a server, which does its maintenance.
+start_over() {
+    [[ -z ${server:-} ]] || { kill "$server" && wait "$server"; }
+    server=
     sql 'drop schema if exists millpond, pgmq cascade'
-    "$MILLPOND" migrate --postgres "$url" >/dev/null
-    "$postgres" psql "$url" -f "$PGMQ/pgmq/sql/pgmq.sql" -c "select pgmq.create('jobs')" >/dev/null
+    if [[ $1 == millpond ]]; then
+        "$MILLPOND" migrate --postgres "$url" >/dev/null
+        "$MILLPOND" serve --postgres "$url" --http "$port" --stomp off >/dev/null 3>&- &
+        server=$!
+        "$MILLPOND" queue set jobs --keep-last "${2:-1000}" --url "$url" >/dev/null
+        unfinished="select count(*) from millpond.messages where state < 'dead'"
+    else
+        "$postgres" psql "$url" -f "$PGMQ/pgmq/sql/pgmq.sql" -c "select pgmq.create('jobs')" >/dev/null
+        unfinished="select count(*) from pgmq.q_jobs"
+    fi
     "$postgres" psql "${url/app@/postgres@}" -c checkpoint
 }
 
-unfinished_jobs() {
-    sql "select (select count(*) from millpond.messages where state < 'dead') + (select count(*) from pgmq.q_jobs)"
+# through_sql ROW SYSTEM BATCH CLIENTS SECONDS: runs pgbench, and prints its result. Jobs that were sent and not
+# finished do not count.
+through_sql() {
+    local before report used
+    before=$(cpu_micros)
+    report=$("$postgres" pgbench --no-vacuum --protocol prepared --jobs 2 --client "$4" --time "$5" \
+        --define "body=$body" --file "$bench/pgbench/$2-$3.sql" "$url")
+    used=$(($(cpu_micros) - before))
+    awk -v batch="$3" -v left="$(sql "$unfinished")" -v used="$used" '
+        /actually processed/ { sent = $6 * batch }
+        /^tps/ { printf "{\"rate\": %f, \"cpu\": %f}", $3 * batch * (sent - left) / sent, used / (sent - left) }' <<<"$report" |
+        label "${2%-archive}" "$1"
 }
 
-# rate SYSTEM BATCH CLIENTS LENGTH...: runs pgbench, and prints the jobs per second, not counting jobs that were sent
-# and not finished. LENGTH is the pgbench flags that set the length of the run.
-rate() {
-    local before report
-    before=$(unfinished_jobs)
-    report=$("$postgres" pgbench --no-vacuum --protocol prepared --jobs 2 --client "$3" "${@:4}" \
-        --define "body=$body" --file "$bench/pgbench/$1-$2.sql" "$url")
-    awk -v batch="$2" -v left=$(($(unfinished_jobs) - before)) '
-        /actually processed/ { jobs = $6 * batch } /^tps/ { printf "%.0f", $3 * batch * (jobs - left) / jobs }' <<<"$report"
-}
-
+# beside_pgmq ROW BATCH CLIENTS SECONDS: compares both when they keep finished jobs, and when they do not.
 beside_pgmq() {
-    local system
-    for system in pgmq millpond; do
-        reset_database
-        print_rate "$1" "${system/pgmq/against}" "$(rate "$system" "$2" "$3" --time "$seconds")"
-    done
+    start_over pgmq
+    through_sql "$1, kept" pgmq-archive "${@:2}"
+    start_over millpond 1000
+    through_sql "$1, kept" millpond "${@:2}"
+    start_over pgmq
+    through_sql "$1, deleted" pgmq "${@:2}"
+    start_over millpond 0
+    through_sql "$1, deleted" millpond "${@:2}"
 }
 
 through_a_server() {
-    local row="the crowd through one server, against pgmq singly from 64 clients" server
-    reset_database
-    print_rate "$row" against "$(rate pgmq 1 64 --time "$seconds")"
-    "$MILLPOND" serve --postgres "$url" --http "$port" --stomp off >/dev/null 3>&- &
-    server=$!
-    print_rate "$row" millpond "$(load --wait 10 --producers 64 --consumers 16 --window 1 --prefetch 16 --seconds "$seconds" | jq .msgs_per_sec)"
-    kill "$server" && wait "$server"
+    local row="the crowd through one server, against pgmq singly from 64 clients" before result
+    start_over pgmq
+    through_sql "$row" pgmq-archive 1 64 "$seconds"
+    start_over millpond
+    before=$(cpu_micros)
+    # shellcheck disable=SC2086 # A load is several flags.
+    result=$(load --wait 10 ${loads[crowd]} --seconds "$seconds")
+    jq -c --argjson used $(($(cpu_micros) - before)) '{rate: .msgs_per_sec, cpu: ($used / .received)}' <<<"$result" |
+        label millpond "$row"
 }
 
-from_backlogs() {
-    local count column=against
-    for count in 1000 1000000; do
-        reset_database
-        sql "select count(*) from generate_series(1, $count / 1000) n,
-            millpond.send_batch('jobs', array_fill(n::text || '$body', '{1000}'))" >/dev/null
-        "$postgres" psql "${url/app@/postgres@}" -c 'vacuum analyze' -c checkpoint
-        print_rate "singly from a backlog of a million, against one of a thousand" "$column" "$(rate millpond 1 8 --time 5)"
-        column=millpond
-    done
+pgmq() {
+    # shellcheck disable=SC2016 # These are jq's variables.
+    local compare='table(["jobs a second (µs of CPU each)", "millpond", "pgmq", "ratio"];
+        each(.load) as $row | map(select(.load == $row)) | [named("millpond", "pgmq") | [median(.rate), median(.cpu)]]
+        | [$row, (.[] | "\(.[0] | grouped) (\(.[1] | grouped))"),
+            "\(.[0][0] / .[1][0] | places(2)) (\(.[1][1] / .[0][1] | places(2)))"])'
+    {
+        for _ in $rounds; do
+            beside_pgmq "SQL, singly, 8 clients" 1 8 "$seconds"
+            beside_pgmq "SQL, batches of 100, 4 clients" 100 4 "$seconds"
+            through_a_server
+        done
+        beside_pgmq "for 20 s: singly" 1 8 20
+        beside_pgmq "for 20 s: batches of 100" 100 4 20
+        start_over pgmq
+    } | tabulate "$compare"
 }
 
-# under_a_snapshot BATCH CLIENTS: runs 100,000 jobs in ten parts while an old transaction stays open, and prints the
-# rates of the first and last parts.
-under_a_snapshot() {
-    local tenth rates=() row="under an old snapshot, in batches of $1: the last tenth, against the first"
-    reset_database
-    coproc holder { "$postgres" psql "$url" --tuples-only --no-align; }
-    echo 'begin isolation level repeatable read; select pg_current_xact_id();' >&"${holder[1]}"
-    read -r <&"${holder[0]}"
-    for tenth in {0..9}; do rates[tenth]=$(rate millpond "$1" "$2" --transactions $((10000 / $1 / $2))); done
-    echo '\q' >&"${holder[1]}"
-    print_rate "$row" against "${rates[0]}"
-    print_rate "$row" millpond "${rates[9]}"
+costs() { "$bench/postgres_costs.py" "$url" "$(head -1 "$dir/data/postmaster.pid")" 3>&-; }
+
+stalls() {
+    "$bench/../scripts/set-up" >&2
+    (cd "$bench/.." && BINARY=$MILLPOND target/python/bin/python -m tests.faults.stalls "${MINUTES:-20}" 3>&-)
 }
 
-# shellcheck disable=SC2016 # These are jq's variables.
-compare='table(["jobs a second", "millpond", "against", "ratio"];
-    each(.row) as $row | map(select(.row == $row)) | [("millpond", "against") as $column | map(select(.column == $column)) | median(.rate)]
-    | [$row, (.[] | grouped), (.[0] / .[1] | places(2))])'
-for round in $rounds; do
-    beside_pgmq "SQL, singly, 8 clients, against pgmq" 1 8
-    beside_pgmq "SQL, batches of 100, 4 clients, against pgmq" 100 4
-    through_a_server
-    ((round > 1)) || { from_backlogs && under_a_snapshot 100 4 && under_a_snapshot 1 8; }
-done | tabulate "$compare"
+(($# > 0)) || set -- pgmq costs stalls
+for part; do
+    case $part in
+    pgmq) pgmq ;;
+    costs) costs ;;
+    stalls) stalls ;;
+    *) echo "$part is not a part; choose from: pgmq costs stalls" >&2 && exit 2 ;;
+    esac
+    echo
+done

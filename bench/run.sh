@@ -3,7 +3,7 @@
 #
 #   bench/run.sh [PART]...
 #
-# A part is named by its marker in that page. All of them take an hour, and each is written as soon as it ends.
+# A part is named by its marker in that page. All of them take an hour and a half, and each is written as soon as it ends.
 # TMPDIR has to be on the disk that you want to measure, with 20 GB free. Linux only; close everything else first.
 set -euo pipefail
 # shellcheck source=bench/common.sh
@@ -14,6 +14,7 @@ page=$bench/../docs/performance.md
 measure() {
     case $1 in
     jobs-on-postgres) ENGINE=postgres "$bench/jobs.sh" ;;
+    postgres-*) "$bench/postgres.sh" "${1#postgres-}" ;;
     loads) CHART=${page%.md}.svg "$bench/loads.sh" ;;
     log)
         build_tool log-rates

@@ -1,7 +1,7 @@
 //! Lets calls that arrive together share a statement.
 //!
 //! Calls of one kind with the same key wait in one backlog. One statement runs at a time for each
-//! backlog, and the next takes all that gathered meanwhile, so there is no timer to tune.
+//! backlog, and the next takes all that gathered meanwhile.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -13,6 +13,7 @@ use futures_util::future::BoxFuture;
 use millpond_core::check::MAX_BATCH;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
 
 use super::Database;
 use super::allowance::{Allowance, LARGE_BYTES, Size};
@@ -21,6 +22,11 @@ use super::statement::{Failure, Kind};
 use super::tasks::spawn;
 use crate::Result;
 use crate::engine::closed;
+
+/// A call is small if it has no more messages than this. Most of its cost is then its statement's.
+const SMALL: usize = 32;
+/// The longest that a backlog waits for the callers that it has just answered.
+const LONGEST_GATHERING: Duration = Duration::from_millis(5);
 
 /// A kind of call that can share a statement with others that have the same key.
 pub trait Batch: Sized + 'static {
@@ -42,9 +48,22 @@ pub trait Batch: Sized + 'static {
 }
 
 type Answerer<B> = oneshot::Sender<Result<<B as Batch>::Answer>>;
-type Backlog<B> = VecDeque<(<B as Batch>::Call, Answerer<B>)>;
-
 type Taken<B> = (Vec<<B as Batch>::Call>, Vec<Answerer<B>>);
+
+struct Backlog<B: Batch> {
+    calls: VecDeque<(B::Call, Answerer<B>)>,
+    /// The number of calls that the backlog's task waits for, and how to wake it.
+    awaited: Option<(usize, oneshot::Sender<()>)>,
+}
+
+impl<B: Batch> Backlog<B> {
+    fn push(&mut self, call: B::Call, reply: Answerer<B>) {
+        self.calls.push_back((call, reply));
+        if let Some((_, wake)) = self.awaited.take_if(|(count, _)| self.calls.len() >= *count) {
+            let _ = wake.send(());
+        }
+    }
+}
 
 /// The calls that wait for a statement, by key. A key is here for as long as its task runs.
 pub struct Batcher<B: Batch>(Mutex<HashMap<B::Key, Backlog<B>>>);
@@ -72,19 +91,35 @@ pub async fn submit<B: Batch>(
     let (reply, answer) = oneshot::channel();
     let start = |key: &B::Key| {
         spawn(drain::<B>(database.clone(), key.clone()));
-        Backlog::<B>::new()
+        Backlog { calls: VecDeque::new(), awaited: None }
     };
-    B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
+    B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push(call, reply);
     Ok(within(allowance.deadline, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
 }
 
 async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
     while let Some(taken) = take::<B>(&database, &key) {
+        let (count, began) = (taken.0.len(), Instant::now());
+        let are_small = taken.0.iter().all(|call| B::size(call).messages <= SMALL);
         run_shared::<B>(&database, &key, taken, false).await;
-        // Yield, so that the callers that were just answered can add their next calls in time for
-        // the next batch.
-        tokio::task::yield_now().await;
+        if count > 1 && are_small {
+            gather::<B>(&database, &key, count, began.elapsed().min(LONGEST_GATHERING)).await;
+        } else {
+            // The callers that were just answered may yet add their next calls to the next batch.
+            tokio::task::yield_now().await;
+        }
     }
+}
+
+/// Waits for `count` more calls, as many as were just answered, but no longer than their statement
+/// took. Callers that call again at once would otherwise fall into two groups that take turns, and
+/// need twice the statements.
+async fn gather<B: Batch>(database: &Database, key: &B::Key, count: usize, longest: Duration) {
+    let (wake, gathered) = oneshot::channel();
+    if let Some(backlog) = B::batcher(database).0.lock().get_mut(key) {
+        backlog.awaited = Some((backlog.calls.len() + count, wake));
+    }
+    let _ = timeout(longest, gathered).await;
 }
 
 /// Runs calls as one statement, and answers them. If that fails, it runs them in halves until the
@@ -139,7 +174,7 @@ fn run_shared<'a, B: Batch>(
 /// backlog.
 fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
     let mut backlogs = B::batcher(database).0.lock();
-    let backlog = backlogs.get_mut(key)?;
+    let backlog = &mut backlogs.get_mut(key)?.calls;
     let mut taken = (Vec::new(), Vec::new());
     let mut messages = 0;
     let mut bytes = 0;
