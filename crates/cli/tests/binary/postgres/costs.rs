@@ -31,9 +31,8 @@ async fn counted(client: &Client, counter: &str, statement: &str) -> u64 {
 
 /// Calls `maintain()` until all that is due is done, and nothing is left to look at again.
 async fn maintain_fully(client: &Client) {
-    let is_quiet = "select from maintain() handled where handled = 0 and not exists (table changes)
-                    and not exists (select from agenda where due_at < _now() + 2)";
-    eventually("it is quiet", async || sql(client, is_quiet).await.pop()).await;
+    let step = "select maintain(); select exists (table changes) or exists (select from agenda where due_at < _now() + 2)";
+    eventually("it is quiet", async || (sql(client, step).await == ["0", "f"]).then_some(())).await;
 }
 
 #[tokio::test]
@@ -128,8 +127,10 @@ async fn a_stalled_send_slows_no_queue_and_is_still_next_when_it_commits() {
             sql(&client, "select _call_topic('t')").await;
         }
         for call in ["select from receive('jobs', 1000)", "select _has_events('t', null, 0)"] {
+            // The first call passes the last batch, and raises the floors.
+            sql(&client, call).await;
             let read = rows_read(&client, call).await;
-            assert!(read < 3000, "{call} read {read} rows");
+            assert!(read < 200, "{call} read {read} rows");
         }
 
         sql(&client, "select send('jobs', 'last')").await;
@@ -144,7 +145,7 @@ async fn a_stalled_send_slows_no_queue_and_is_still_next_when_it_commits() {
 async fn schedules_that_are_due_together_share_statements_but_not_refusals() {
     let (database, broker, client) = broker_and_client().await;
     broker.configure("full", SettingsChange::new().max_messages(0)).await.unwrap();
-    let queue_of = |n| ["even", "odd"].get(n % 2).filter(|_| n != 40).map_or("full", |it| it);
+    let queue_of = |n: usize| if n == 40 { "full" } else { ["even", "odd"][n % 2] };
     for n in 0..100 {
         let yearly = NewSchedule::new(Timing::cron("0 0 1 1 *"), queue_of(n), n.to_string());
         broker.set_schedule(&n.to_string(), yearly).await.unwrap();

@@ -2,6 +2,7 @@
 
 use millpond::postgres::{ack, send};
 use millpond::*;
+use millpond_core::internal::CommitInternals;
 use tokio::task::JoinSet;
 
 use super::rules::served;
@@ -51,7 +52,10 @@ async fn a_locked_lease_is_extended_with_the_others_and_outlasts_the_lock() {
     let receipts = running(&broker, 8).await;
     let transaction = client.transaction().await.unwrap();
     ack(&transaction, Q, &receipts[3]).await.unwrap();
-    assert_eq!(broker.extend(Q, &receipts, Some(3 * HOUR)).await.unwrap(), [Outcome::Ok; 8]);
+    assert_eq!(
+        broker.extend(Q, &receipts, Some((3 * HOUR).into())).await.unwrap(),
+        [Outcome::Ok; 8]
+    );
     database.set_clock_ahead_by(2 * 3_600_000);
     // This goes by the extension before, since the lease in the row is over.
     assert_eq!(broker.extend(Q, &receipts, None).await.unwrap(), [Outcome::Ok; 8]);
@@ -69,7 +73,7 @@ async fn a_locked_lease_is_extended_with_the_others_and_outlasts_the_lock() {
 async fn a_locked_lease_that_is_over_is_lost_alone() {
     let (database, broker, mut client) = broker_and_client().await;
     let receipts = running(&broker, 2).await;
-    broker.extend(Q, &receipts[1..], Some(3 * HOUR)).await.unwrap();
+    broker.extend(Q, &receipts[1..], Some((3 * HOUR).into())).await.unwrap();
     let transaction = client.transaction().await.unwrap();
     ack(&transaction, Q, &receipts[0]).await.unwrap();
     database.set_clock_ahead_by(2 * 3_600_000);
@@ -169,7 +173,7 @@ async fn sends_that_wait_for_an_open_original_leave_the_connections_to_others() 
     let mut blocked = JoinSet::new();
     for n in 0..40 {
         let commit = Commit::new().send(Q, NewMessage::new("again").id("x"));
-        let commit = if n % 4 == 0 { commit } else { commit.idempotency_key(n.to_string()) };
+        let commit = commit.idempotency_key((n % 4 > 0).then(|| n.to_string()));
         let broker = broker.clone();
         blocked.spawn(async move { broker.commit(commit).await });
     }

@@ -12,7 +12,7 @@ pub async fn served() -> (Database, Server, Broker, Client) {
     let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
     let is_ready = async || (server.http("GET /readyz", &[], "").status == 200).then_some(());
     eventually("it is ready", is_ready).await;
-    let broker = Broker::open(server.url()).await.unwrap();
+    let broker = Options::new().retry_for(Duration::ZERO).open(server.url()).await.unwrap();
     let client = connect(&database.url).await;
     (database, server, broker, client)
 }

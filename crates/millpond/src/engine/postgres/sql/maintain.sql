@@ -154,10 +154,10 @@ begin
     perform _note_published();
     has_more := _take_changes(now);
 
-    -- Other calls can wait for the locks of a visit until this commits, so it soon stops.
+    -- Other calls can wait for the locks of a visit until this commits, so it soon stops if there is much to do.
     stop_at := clock_timestamp() + '40 ms';
     for entry in select * from agenda where due_at <= now order by due_at limit most_visits + 1 loop
-        if visits = most_visits or (visits > 0 and clock_timestamp() > stop_at) then
+        if visits = most_visits or ((visits >= 16 or handled >= 1000) and visits > 0 and clock_timestamp() > stop_at) then
             has_more := true;
             exit;
         end if;
