@@ -100,9 +100,10 @@ class Pond:
         return (self.cpu() - before) / jobs * 1e6
 
     def settle(self) -> None:
-        """Does the work that filling has left, so that it is not measured."""
-        while psql(self.url, "select millpond.maintain()") != "0":
-            pass
+        """Waits for the work that filling has left, so that it is not measured."""
+        is_due = "select from millpond.agenda where due_at < millpond._now() + 2"
+        is_busy = f"select exists (table millpond.changes) or exists ({is_due})"
+        wait_until(lambda: psql(self.url, is_busy) == "f")
         psql(as_superuser(self.url), "vacuum analyze", "checkpoint")
 
 
@@ -229,7 +230,7 @@ def backlogs() -> None:
     print_table(["µs a job, from a backlog of", "10,000", "a million", "ratio"], rows)
 
 
-def stall_row(name: str, opening: str, batch: int, clients: int) -> list[str]:
+def stall_row(name: str, opening: str, batch: int, clients: int, script: str) -> list[str]:
     """Passes 100,000 jobs through SQL while a transaction that has run `opening` stays open."""
     pipe = subprocess.PIPE
     with (
@@ -241,7 +242,12 @@ def stall_row(name: str, opening: str, batch: int, clients: int) -> list[str]:
         holder.stdout.readline()
         command: list[str | Path] = [POSTGRES, "pgbench", "--no-vacuum", "--protocol", "prepared"]
         command += ["--client", str(clients), "--transactions", str(10_000 // batch // clients)]
-        command += ["--define", f"body={BODY}", "--file", BENCH / f"pgbench/millpond-{batch}.sql"]
+        command += [
+            "--define",
+            f"body={BODY}",
+            "--file",
+            BENCH / f"pgbench/millpond-{script}{batch}.sql",
+        ]
         run = partial(subprocess.run, [*command, pond.url], check=True, capture_output=True)
         tenths = [pond.micros_each(10_000, run) for _ in range(10)]
     return compared(f"{name}, {batch_name(batch)}", tenths[0], tenths[-1])
@@ -250,11 +256,12 @@ def stall_row(name: str, opening: str, batch: int, clients: int) -> list[str]:
 def stalls() -> None:
     send = "begin; select millpond.send('{}', 'open');"
     snapshot = "begin isolation level repeatable read; select pg_current_xact_id();"
-    cases = [
-        ("a send to another queue", send.format("other"), 1, 8),
-        ("a send to another queue", send.format("other"), 100, 4),
-        ("a send to the same queue", send.format("jobs"), 100, 4),
-        ("an old snapshot", snapshot, 100, 4),
+    cases: list[tuple[str, str, int, int, str]] = [
+        ("a send to another queue", send.format("other"), 1, 8, ""),
+        ("a send to another queue", send.format("other"), 100, 4, ""),
+        ("a send to another queue; jobs of 100 keys", send.format("other"), 100, 1, "keys-"),
+        ("a send to the same queue", send.format("jobs"), 100, 4, ""),
+        ("an old snapshot", snapshot, 100, 4, ""),
     ]
     head = ["µs a job, beside an open transaction with", "first tenth", "last tenth", "ratio"]
     print_table(head, itertools.starmap(stall_row, cases))
@@ -309,7 +316,6 @@ def clean_up_rate(pond: Pond) -> float:
 def idle() -> None:
     def measure(pond: Pond) -> tuple[float, float]:
         pond.settle()
-        time.sleep(3)
         thousandths = pond.micros_each(20, lambda: time.sleep(20)) / 1000
         return thousandths, in_turns(partial(clean_up_rate, pond))[0]
 

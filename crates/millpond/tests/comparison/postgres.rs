@@ -55,8 +55,8 @@ impl Postgres {
     /// queues' floors, which a broker does only once a queue has been through many messages.
     pub async fn maintain(&self) {
         self.do_due_work().await;
-        let sql =
-            "select _raise_floors(_floors(id, _now()), array[_lane(1), _lane(2)]) from queues";
+        let sql = "select _raise_floors(_floors(id, _now()), array[_lane(1), _lane(2)],
+                       array(select key from messages where queue_id = id)) from queues";
         self.execute(sql).await;
     }
 

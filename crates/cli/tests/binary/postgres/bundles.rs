@@ -181,5 +181,7 @@ async fn a_replace_whose_id_another_transaction_takes_first_leaves_the_old_job()
             .0
             .is_err()
     );
+    // PostgreSQL reports an error before it rolls back, and until then both jobs are locked.
+    sql(&second, "select").await;
     assert_eq!(bodies(&broker).await, ["old", "other"]);
 }

@@ -163,3 +163,63 @@ async fn schedules_that_are_due_together_share_statements_but_not_refusals() {
     let refusal = async || broker.schedule("40").await.unwrap().last_error;
     assert!(eventually("it is refused", refusal).await.contains("max_messages"));
 }
+
+#[tokio::test]
+async fn a_busy_key_reads_neither_its_finished_jobs_nor_its_backlog() {
+    for (key_concurrency, left) in [("100", 0), ("null", 2000)] {
+        let (database, client) = inside().await;
+        let stalled = connect(&database.url).await;
+        sql(&client, &format!("update defaults set key_concurrency = {key_concurrency}")).await;
+        let fill = |count| {
+            format!(
+                "select count(*) from send_batch('jobs', array_fill(''::text, '{{{count}}}'),
+                keys => array_fill('k'::text, '{{{count}}}'))"
+            )
+        };
+        let work = "select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 100)";
+        sql(&stalled, "begin; select millpond.send('jobs', 'stalled', key => 'k')").await;
+        sql(&client, &fill(3000 + left)).await;
+        database.set_clock_ahead_by(1000);
+        for _ in 0..30 {
+            sql(&client, work).await;
+        }
+        let lines = "select _line_effort()";
+        let rows =
+            sql(&client, &format!("begin; {lines}; {}; {work}; {lines}; commit", fill(1))).await;
+        let read = rows[3].parse::<u64>().unwrap() - rows[0].parse::<u64>().unwrap();
+        assert!(read < 4000, "with a key_concurrency of {key_concurrency}, it read {read} rows");
+
+        sql(&stalled, "commit").await;
+        assert_eq!(sql(&client, "select body from receive('jobs')").await, ["stalled"]);
+    }
+}
+
+#[tokio::test]
+async fn a_receive_that_finds_nothing_holds_no_floor_back() {
+    let (_database, client) = inside().await;
+    sql(&client, "select receive('jobs')").await;
+    let idle = "begin; select receive('jobs'); select count(*) from _pinning_transactions()";
+    assert_eq!(sql(&client, idle).await, ["0"]);
+}
+
+#[tokio::test]
+async fn a_queue_that_was_emptied_is_left_alone() {
+    let (database, client) = inside().await;
+    sql(&client, "select send('jobs', '')").await;
+    sql(&client, "select ack('jobs', receipt) from receive('jobs')").await;
+    maintain_fully(&client).await;
+    sql(&client, "select _call_purge(null, 'jobs', null)").await;
+    database.set_clock_ahead_by(8 * 86_400_000);
+    maintain_fully(&client).await;
+    assert_eq!(sql(&client, "select due_at > _now() + 60000 from agenda").await, ["t"]);
+}
+
+#[tokio::test]
+async fn truncating_the_messages_clears_their_counts() {
+    let (_database, client) = inside().await;
+    sql(&client, "select send('jobs', 'tallied')").await;
+    maintain_fully(&client).await;
+    sql(&client, "select send('jobs', 'noted'); truncate messages; select send('jobs', 'new')")
+        .await;
+    assert_eq!(sql(&client, "select ready from _tallied(array[_id_of('jobs')])").await, ["1"]);
+}

@@ -240,3 +240,27 @@ async fn a_broker_starts_beside_an_open_transaction_that_has_maintained() {
     broker.send(Q, "job").await.unwrap();
     assert_eq!(broker.queue(Q).await.unwrap().counts.ready, 1);
 }
+
+#[tokio::test]
+async fn a_dead_letter_does_not_wait_for_an_open_send_of_its_id() {
+    let (_database, broker, client) = broker_and_client().await;
+    broker.configure(Q, SettingsChange::new().dead_letter_queue(Some("dead"))).await.unwrap();
+    let receipts = running(&broker, 1).await;
+    sql(&client, "begin; select millpond.send('dead', 'open', id => '0')").await;
+    assert_eq!(broker.nack(Q, &receipts, Nack::new().dead()).await.unwrap(), [Outcome::Ok]);
+    sql(&client, "commit").await;
+    assert_eq!(broker.queue("dead").await.unwrap().counts.ready, 2);
+}
+
+#[tokio::test]
+async fn maintenance_goes_on_past_a_queue_whose_work_is_locked() {
+    let database = migrated().await;
+    let [client, locker] = [connect(&database.url).await, connect(&database.url).await];
+    let finish = "select millpond.send('jobs', ''); commit;
+        select millpond.ack('jobs', receipt) from millpond.receive('jobs')";
+    sql(&client, &format!("{finish}; select millpond.maintain()")).await;
+    sql(&locker, "begin; select from millpond.keeping for update").await;
+    sql(&client, &format!("{finish}; select millpond.publish('t', '')")).await;
+    sql(&client, "select millpond._call_maintain(1)").await;
+    assert_eq!(sql(&client, "select count(*) from millpond.events").await, ["1"]);
+}

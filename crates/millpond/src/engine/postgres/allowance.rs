@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 /// How many milliseconds a statement waits for a job's row or id, which brokers rarely compete for.
 pub const JOB_LOCK_TIMEOUT: &i32 = &20;
@@ -42,6 +42,8 @@ pub enum Class {
     /// Any, even those that are kept for health checks and for keeping leases alive.
     Urgent,
     Usual,
+    /// Only a few, since it has been locked out, and may well be again.
+    LockedOut,
     /// Only a few, since it may take long.
     Long,
 }
@@ -55,17 +57,21 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    pub const USUAL: Self =
-        Self { class: Class::Usual, deadline: DEADLINE, patience: Duration::from_secs(5) };
-    pub const URGENT: Self = Self { class: Class::Urgent, ..Self::USUAL };
-    pub const LONG: Self = Self { class: Class::Long, deadline: LONG_DEADLINE, ..Self::USUAL };
+    pub const USUAL: Self = Self::new(Class::Usual, DEADLINE);
+    pub const URGENT: Self = Self::new(Class::Urgent, DEADLINE);
+    pub const LONG: Self = Self { deadline: LONG_DEADLINE, ..Self::new(Class::Long, DEADLINE) };
+
+    /// The patience is half the deadline, so that a call that stays locked out is told just that.
+    const fn new(class: Class, deadline: Duration) -> Self {
+        Self { class, deadline, patience: Duration::from_secs(deadline.as_secs() / 2) }
+    }
 
     /// Returns the allowance for a call of this size. It has a second more for each thousand
     /// messages, and two for each MiB, which the database has to copy and compress.
     pub fn of(size: Size) -> Self {
         let more = Duration::from_millis((size.messages + size.bytes / 512) as u64);
         let class = if size.bytes > LARGE_BYTES { Class::Long } else { Class::Usual };
-        Self { class, deadline: DEADLINE + more, ..Self::USUAL }
+        Self::new(class, DEADLINE + more)
     }
 
     pub fn with_patience(self, patience: Duration) -> Self {
@@ -82,7 +88,7 @@ impl Allowance {
 /// The pauses between the tries of a call that is locked out.
 pub struct Pauses {
     next: Duration,
-    left: Duration,
+    until: Instant,
 }
 
 impl Pauses {
@@ -90,14 +96,16 @@ impl Pauses {
     const LONGEST: Duration = Duration::from_millis(250);
 
     pub fn within(patience: Duration) -> Self {
-        Self { next: Self::SHORTEST, left: patience }
+        Self { next: Self::SHORTEST, until: Instant::now() + patience }
     }
 
-    /// Pauses after a try that took this long, or returns false if the patience has run out.
-    pub async fn pause_after(&mut self, tried_for: Duration) -> bool {
-        // The time that a large statement works before it meets the lock is no waiting.
-        self.left = self.left.saturating_sub(tried_for.min(Self::LONGEST) + self.next);
-        if self.left.is_zero() {
+    pub fn time_left(&self) -> Duration {
+        self.until.saturating_duration_since(Instant::now())
+    }
+
+    /// Pauses, or returns false at once if the patience has run out.
+    pub async fn pause(&mut self) -> bool {
+        if self.time_left() < self.next {
             return false;
         }
         sleep(self.next).await;

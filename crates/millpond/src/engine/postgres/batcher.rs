@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
 use super::Database;
-use super::allowance::{Allowance, LARGE_BYTES, Size};
+use super::allowance::{Allowance, Class, LARGE_BYTES, Size};
 use super::pool::within;
 use super::statement::{Failure, Kind};
 use super::tasks::spawn;
@@ -125,20 +125,23 @@ async fn gather<B: Batch>(database: &Database, key: &B::Key, count: usize, longe
 /// Runs calls as one statement, and answers them. If that fails, it runs them in halves until the
 /// call at fault is alone, so that one call neither fails the others nor keeps them waiting.
 ///
-/// Calls that are locked out leave the backlog's task, and go on `is_aside` in tasks of their own.
+/// Calls that are locked out are set aside, into tasks of their own, so that the backlog moves on.
 fn run_shared<'a, B: Batch>(
     database: &'a Arc<Database>,
     key: &'a B::Key,
     (mut calls, mut replies): Taken<B>,
     is_aside: bool,
 ) -> BoxFuture<'a, ()> {
-    let go_aside = |taken: Taken<B>| {
+    let set_aside = |taken: Taken<B>| {
         let (database, key) = (database.clone(), key.clone());
         spawn(async move { run_shared::<B>(&database, &key, taken, true).await });
     };
     Box::pin(async move {
         let is_alone = calls.len() == 1;
         let mut allowance = Allowance::of(calls.iter().map(B::size).sum());
+        if is_aside {
+            allowance.class = Class::LockedOut;
+        }
         if !(is_alone && is_aside) {
             allowance.patience = Duration::ZERO;
         }
@@ -149,14 +152,14 @@ fn run_shared<'a, B: Batch>(
                 }
             }
             Err(Failure { kind: Kind::LockedOut, .. }) if is_alone && !is_aside => {
-                go_aside((calls, replies));
+                set_aside((calls, replies));
             }
             Err(Failure { kind, .. }) if kind != Kind::Unknown && !is_alone => {
                 let middle = calls.len() / 2;
                 let later = (calls.split_off(middle), replies.split_off(middle));
                 for half in [(calls, replies), later] {
                     match kind {
-                        Kind::LockedOut => go_aside(half),
+                        Kind::LockedOut => set_aside(half),
                         _ => run_shared::<B>(database, key, half, is_aside).await,
                     }
                 }

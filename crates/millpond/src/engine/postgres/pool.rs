@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_postgres::Row;
 
 use super::Target;
@@ -26,6 +26,8 @@ const RESERVED: usize = 2;
 const FOR_LONG: usize = 6;
 /// How many connections may be used at once by statements that keep being locked out.
 const FOR_LOCKED_OUT: usize = 4;
+/// How long such a statement waits for one of them, even if its patience has run out.
+const SHORTEST_WAIT_FOR_TURN: Duration = Duration::from_secs(1);
 /// How often a statement is run if it keeps losing deadlocks.
 const TRIES: usize = 4;
 
@@ -111,21 +113,31 @@ impl Pool {
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
         let mut pauses = Pauses::within(allowance.patience);
+        let mut class = allowance.class;
         let mut lock_outs = 0;
         loop {
-            let began = Instant::now();
-            // Being locked out once can be chance, so the second try goes ahead of the hopeless.
-            let turn = match lock_outs {
-                0 | 1 => None,
-                _ => Some(take(&self.for_locked_out, allowance.patience).await?),
+            let turn = match class {
+                Class::LockedOut => {
+                    let longest_wait = pauses.time_left().max(SHORTEST_WAIT_FOR_TURN);
+                    Some(
+                        take(&self.for_locked_out, longest_wait)
+                            .await
+                            .map_err(|_| still_locked_out())?,
+                    )
+                }
+                _ => None,
             };
-            let result = self.run_on_any(allowance.class, sql, parameters).await;
+            let result = self.run_on_any(class, sql, parameters).await;
             drop(turn);
             let is_locked_out = matches!(result, Err(Failure { kind: Kind::LockedOut, .. }));
-            if !is_locked_out || !pauses.pause_after(began.elapsed()).await {
+            if !is_locked_out || !pauses.pause().await {
                 return result;
             }
+            // One lock-out can be chance, so only a second makes a statement wait for its turn.
             lock_outs += 1;
+            if lock_outs == 2 && class == Class::Usual {
+                class = Class::LockedOut;
+            }
         }
     }
 
@@ -167,6 +179,11 @@ impl Pool {
         }
         result
     }
+}
+
+fn still_locked_out() -> Failure {
+    let message = "an open transaction holds what this call needs, so try again";
+    Failure { error: Error::new(ErrorCode::Unavailable, message), kind: Kind::LockedOut }
 }
 
 async fn take(permits: &Semaphore, longest_wait: Duration) -> Result<SemaphorePermit<'_>> {

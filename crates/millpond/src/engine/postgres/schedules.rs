@@ -1,7 +1,7 @@
 //! Schedules' rows, and running those that are due.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use millpond_core::Progress;
 use millpond_core::check::quote;
@@ -28,6 +28,8 @@ const NEW_ID: &str = "@id";
 const MOST_RUNS: usize = 250;
 /// How long due runs are tried while they are locked out. That is short, since later runs wait.
 const RUN_PATIENCE: Duration = Duration::from_millis(100);
+/// After this time the due schedules are read again, since other brokers may have run them.
+const LONGEST_ROUND: Duration = Duration::from_secs(5);
 
 /// A schedule as it was read, and the database's time then.
 pub struct ScheduleRow {
@@ -169,7 +171,8 @@ impl Database {
         let mut is_done = true;
         // If a send is refused, its batch runs in halves until that send is alone.
         let mut batches = vec![&runs[..]];
-        while let Some(batch) = batches.pop() {
+        let began = Instant::now();
+        while let Some(batch) = batches.pop().filter(|_| began.elapsed() < LONGEST_ROUND) {
             match (self.make_runs(batch, RUN_PATIENCE).await, batch) {
                 (Ok(_), _) => {}
                 // Another broker has mostly made the other runs too, so read them all again.

@@ -54,10 +54,10 @@ macro_rules! files {
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
     "common", "tickets", "creating", "floors", "counts", "changes", "rewind", "limits", "errors", "stories",
-    "late", "receipts", "bundles", "circles", "following", "packs", "endings", "plain_acks", "moves", "keeping",
-    "timers", "send", "joining", "receive", "settle", "locked", "queues", "reading", "bundle_calls", "capped",
-    "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments", "public", "vitals", "maintain",
-    "migrating/seal"
+    "late", "receipts", "bundles", "circles", "following", "packs", "dead_letters", "endings", "plain_acks",
+    "moves", "keeping", "timers", "send", "joining", "receive", "settle", "locked", "queues", "reading",
+    "bundle_calls", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
+    "public", "vitals", "maintain", "migrating/seal"
 );
 
 /// A query for the schema's version, which is 0 if there is no schema. It reads only the catalog,

@@ -5,7 +5,7 @@
 
 use std::iter::repeat_n;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use millpond_core::Settlement;
 use millpond_core::check::quote;
@@ -23,7 +23,8 @@ const SETTLE: &str = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6
 const SETTLE_AROUND_LOCKS: &str =
     "select * from millpond._call_settle_around_locks($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
 /// How long the extension of a locked job is tried again. That is short, since its worker waits to
-/// hear of its other leases. Only a lease that is over has to be tried again, so it is then lost.
+/// hear of its other leases. An extension is postponed unless its lease is over or about to be, so
+/// one that is still locked out after this time has lost its lease.
 const EXTENSION_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Settling;
@@ -69,7 +70,7 @@ impl Batch for Settling {
         let texts: Option<Vec<_>> =
             calls.iter().any(|(_, json)| json.is_some()).then(|| texts.collect());
         let SettlementColumns { action, length, error, is_dead } = how;
-        if *action == "extend" && allowance.class == Class::Usual {
+        if *action == "extend" && allowance.class != Class::Long {
             allowance.class = Class::Urgent;
         }
         let lock_timeout = allowance.job_lock_timeout();
@@ -142,10 +143,8 @@ impl Database {
         } else {
             Allowance::USUAL.patience
         });
-        let mut began = Instant::now();
         let mut settled = submit(claims.clone(), false).await?;
-        while settled.iter().any(Option::is_none) && pauses.pause_after(began.elapsed()).await {
-            began = Instant::now();
+        while settled.iter().any(Option::is_none) && pauses.pause().await {
             let locked = claims.iter().zip(&mut settled).filter(|(_, settled)| settled.is_none());
             let (again, places): (Vec<_>, Vec<_>) =
                 locked.map(|(claim, place)| (claim.clone(), place)).unzip();

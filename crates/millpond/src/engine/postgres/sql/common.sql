@@ -203,7 +203,7 @@ end $$;
 -- through a pooler.
 create or replace function _lock_class(purpose text) returns integer language sql immutable
     return 1835819008 + case purpose
-        when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'size' then 4
+        when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'replace' then 4
         when 'maintain' then 5 when 'schemas' then 6 when 'tickets' then 7 when 'bundles' then 8
         when 'dead_letters' then 9 when 'recount' then 10 when 'schedules' then 11 end;
 
@@ -221,7 +221,8 @@ create or replace function _is_read_committed() returns boolean language sql sta
     return current_setting('transaction_isolation') in ('read committed', 'read uncommitted');
 
 -- Sets how long a broker's statement waits for a lock. An application passes null, which leaves its own setting alone.
--- It also checks the isolation level, since a broker cannot know for certain which default a pooler's next session has.
+-- A call that does not take this argument, and can meet a lock all the same, has a timeout in its definition.
+-- This also checks the isolation level, since a broker cannot be sure which default a pooler's next session has.
 create or replace function _set_lock_timeout(lock_timeout_ms integer) returns text language sql
     return case when lock_timeout_ms is null then null
         when not _is_read_committed() then _fail(400, 'a broker needs a READ COMMITTED transaction', 'isolation')::text

@@ -52,7 +52,7 @@ begin
 end $$;
 
 -- Counts the rows of the next few queues that are due for it, and notes the difference from their tallies as a change.
--- Returns whether there were any.
+-- Returns whether it has counted any that are no longer due.
 create or replace function _call_recount(lock_timeout_ms integer) returns boolean language plpgsql as $$
 declare
     now bigint := _now();
@@ -83,14 +83,27 @@ begin
     return found;
 end $$;
 
--- Refuses a broker's send if its `gain` of messages takes the queue over `max_messages`. Brokers take turns from here to
--- their commits, so each sees what the others have sent.
+-- Applications' tests truncate tables, and may leave the tallies.
+create or replace function _call_forget_counts() returns trigger language plpgsql security definer as $$
+begin
+    delete from tallies;
+    update changes set scheduled = 0, ready = 0, leased = 0, dead = 0;
+    return null;
+end $$;
+
+do $$ begin
+    if not exists (select from pg_trigger where tgrelid = 'messages'::regclass and tgname = 'forget_counts') then
+        create trigger forget_counts after truncate on messages execute function _call_forget_counts();
+    end if;
+end $$;
+
+-- Refuses a broker's send if its `gain` of messages takes the queue over `max_messages`. It takes no lock, so that no
+-- send waits for another. Sends that overlap do not see each other, and can together pass the limit.
 create or replace function _check_size(q queues, gain bigint, is_stored boolean default true) returns void
 language plpgsql as $$
 declare
     before bigint;
 begin
-    perform _lock_among_brokers('size', q.id);
     select scheduled + ready + leased - case when is_stored then gain else 0 end into before from _counts_of(array[q.id]);
     if before + gain > q.max_messages then
         perform _fail(429, format(
@@ -102,6 +115,7 @@ end $$;
 -- Returns these queues' settings and counts as JSON, in the order of their names.
 create or replace function _describe_all(page queues[]) returns table (q queues, described text) language plpgsql as $$
 begin
+    -- Every queue has counts. The join is full since that is never planned as a loop, which would take quadratic time.
     return query
     select listed, (to_jsonb(listed) || jsonb_build_object('counts', to_jsonb(counts) - 'id'))::text
     from unnest(page) listed full join _counts_of(array(select id from unnest(page))) counts on counts.id = listed.id

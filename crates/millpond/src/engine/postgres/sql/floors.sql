@@ -2,12 +2,12 @@
 --
 -- An index keeps the entries of finished messages until a vacuum, and keeps them all while an old snapshot is open. So
 -- scans start at a floor, below which nothing waits and nothing ever will. A queue has one floor that is a time, and
--- one that is a ticket (a sequence number) for each lane (a priority).
+-- one that is a ticket (a sequence number) for each lane (a priority). The lines of its busiest keys get one too.
 --
 -- A transaction that commits late could add a row below a floor. To prevent that, each writer first pins the present
 -- ticket and time, as shared advisory locks, and floors are not raised past a pin.
 --
--- But one idle transaction would then hold back every floor. So a second row of floors *passes* the transactions that
+-- But one idle transaction would then hold back every floor. So a second row of floors *ignores* the transactions that
 -- have stalled, and counts only while all of those are open, since nobody sees their rows until then. When one ends,
 -- the row before counts again.
 
@@ -49,11 +49,11 @@ begin
 end $$;
 
 -- Returns the lowest ticket and time that are pinned, or else the present ones. A statement that starts afterwards sees
--- every row that there will ever be below them, except those of the transactions `passed`.
+-- every row that there will ever be below them, except those of the transactions `ignored`.
 --
--- `stalled` has the transactions to pass next. They are at least half as old as the oldest, so that the floors which
--- pass a transaction of an hour do not end with one of a second.
-create or replace function _lowest_pins(passed xid8[], out ticket bigint, out at bigint, out stalled xid8[])
+-- `stalled` has the transactions to ignore next. They are at least half as old as the oldest, so that the floors which
+-- ignore a transaction of an hour do not end with one of a second.
+create or replace function _lowest_pins(ignored xid8[], out ticket bigint, out at bigint, out stalled xid8[])
 language plpgsql as $$
 declare
     stalled_after constant integer := 250;
@@ -64,7 +64,7 @@ begin
     select least(last_ticket, min(pins.ticket)), least(now, min(pins.at)),
         array_agg(xid) filter (where xid is not null and now - pins.at >= greatest(stalled_after, (now - oldest) / 2))
     into ticket, at, stalled from (
-        select *, min(t.at) over () oldest from _pinning_transactions() t where (xid = any(passed)) is not true
+        select *, min(t.at) over () oldest from _pinning_transactions() t where (xid = any(ignored)) is not true
     ) pins;
 end $$;
 
@@ -88,10 +88,10 @@ create or replace function _floors(wanted bigint, now bigint) returns floors lan
 declare
     f floors;
 begin
-    select * into f from floors where queue_id = wanted and (passed is null or _are_open(passed))
+    select * into f from floors where queue_id = wanted and (ignored is null or _are_open(ignored))
     order by serial desc limit 1;
     if not found or not _are_fresh(f.at, f.scanned_at, now) then
-        return row(wanted, -found::integer, now, 0, _all_lanes(), '{0}', null)::floors;
+        return row(wanted, -found::integer, now, 0, _all_lanes(), '{0}', null, null)::floors;
     end if;
     return f;
 end $$;
@@ -103,6 +103,19 @@ create or replace function _inbox_floors(topic_id bigint) returns floors languag
 
 create or replace function _inbox_floor(f floors) returns bigint language sql immutable
     return coalesce(f.tickets[2], 0);
+
+-- Returns the place from which a key's line can be scanned, given the `lines` of its queue's floors.
+create or replace function _line_floor(lines jsonb, of_key text) returns bigint language sql immutable
+    return coalesce((lines -> of_key)::bigint, -9223372036854775807);
+
+create or replace function _line_floors(q queues, now bigint) returns jsonb language sql
+    return (_floors(q.id, now)).lines;
+
+-- Returns how many entries of keys' lines this transaction has read.
+create or replace function _line_effort() returns bigint language sql as $$
+    select pg_stat_get_xact_tuples_returned('messages_in_line'::regclass)
+        + pg_stat_get_xact_tuples_returned('messages_held'::regclass)
+$$;
 
 -- Returns a measure of this transaction's index scanning, in entries and pages read. Callers raise the floors when a
 -- scan adds much to it. The body is a string, so that the indexes are found by name: `reindex concurrently` gives them
@@ -158,15 +171,38 @@ begin
     return raised;
 end $$;
 
--- Raises floors as far as the pins and the waiting messages allow, and then adds rows that pass stalled transactions.
-create or replace function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
+-- Returns floors for the lines of up to 100 keys: the `busy` ones, and then those that had one. Each leaves some room
+-- below its line, where a lease that is resumed late rejoins.
+create or replace function _raised_lines(f floors, busy text[], pinned_ticket bigint) returns jsonb language plpgsql as $$
+begin
+    return (
+        select jsonb_object_agg(of_key, greatest(old, least(pinned_ticket, (
+            select place from messages where queue_id = f.queue_id and key = of_key and place >= old and state <> 'held'
+            order by place limit 1
+        ), (
+            select place from messages where queue_id = f.queue_id and key = of_key and place >= old and state = 'held'
+            order by place limit 1
+        )) - 32))
+        from (
+            select of_key, _line_floor(f.lines, of_key) old
+            from (select unnest(busy), 0 union all select jsonb_object_keys(f.lines), 1) known(of_key, rank)
+            where of_key is not null group by of_key order by min(rank), 2 desc limit 100
+        ) chosen);
+end $$;
+
+-- Raises floors as far as the pins and the waiting messages allow, and then adds rows that ignore stalled transactions.
+create or replace function _raise_floors(f floors, in_use bigint[], busy_keys text[] default null) returns void
+language plpgsql as $$
 declare
     pinned record;
     raised floors;
 begin
     while _is_read_committed() loop
-        pinned := _lowest_pins(f.passed);
+        pinned := _lowest_pins(f.ignored);
         raised := _raised(f, in_use, pinned.ticket, pinned.at);
+        if busy_keys is not null then
+            raised.lines := _raised_lines(f, busy_keys, pinned.ticket);
+        end if;
         if raised is distinct from f then
             -- Insert a new row, because under an old snapshot each update would slow every later read.
             raised.serial := nextval('tickets');
@@ -176,9 +212,9 @@ begin
                 for update skip locked));
         end if;
         exit when pinned.stalled is null;
-        -- The next serial number keeps this row from being deleted, since it has to outlast the one that passes more.
+        -- The next serial number keeps this row from being deleted, since it has to outlast the one that ignores more.
         f := raised;
         f.serial := raised.serial + 1;
-        f.passed := raised.passed || pinned.stalled;
+        f.ignored := raised.ignored || pinned.stalled;
     end loop;
 end $$;

@@ -109,7 +109,7 @@ begin
     end if;
     -- Brokers take turns to replace, or each would miss the job that the other is storing.
     if are_checked and exists (select from unnest(all_options) options where options ? 'replace') then
-        perform _lock_among_brokers('size', q.id);
+        perform _lock_among_brokers('replace', q.id);
     end if;
     -- A job can replace one of the same call, so each that does is stored by itself, after those before it.
     for next in

@@ -88,11 +88,11 @@ begin
     loop
         if m.key is not null and m.place is null then
             -- The lapse made the message dead, so it has left its key's line. It rejoins at the front.
-            m.place := coalesce(least(
+            m.place := greatest(_line_floor(_line_floors(q, now), m.key), coalesce(least(
                 (select min(place) from messages
                     where queue_id = q.id and key = m.key and place is not null and state <> 'held'),
                 (select min(place) from messages
-                    where queue_id = q.id and key = m.key and place is not null and state = 'held')) - 1, m.ticket);
+                    where queue_id = q.id and key = m.key and place is not null and state = 'held')) - 1, nextval('tickets')));
         end if;
         if room <= 0 or _has_timed_out(q, now, m.leased_at, m.timeout)
             or (m.key is not null and _waits_for_key(q, m.key, m.place))

@@ -46,10 +46,11 @@ begin
     end if;
 end $$;
 
--- Returns the place of a key's first held message, or null if it has none.
-create or replace function _first_held(q queues, of_key text) returns bigint language plpgsql as $$
+-- Returns the place of a key's first held message, or null if it has none. `lines` is that of the queue's floors.
+create or replace function _first_held(q queues, of_key text, lines jsonb) returns bigint language plpgsql as $$
 begin
-    return (select place from messages where queue_id = q.id and key = of_key and place is not null and state = 'held'
+    return (select place from messages
+        where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state = 'held'
         order by place limit 1);
 end $$;
 
@@ -172,20 +173,21 @@ end $$;
 
 -- Returns those of `keys` that have a message on offer which may not be deliverable, because there was a race or the
 -- limits have changed. The caller must have the queue's gate.
-create or replace function _doubtful_keys(q queues, keys text[], now bigint) returns text[] language plpgsql as $$
+create or replace function _doubtful_keys(q queues, keys text[], lines jsonb, now bigint) returns text[]
+language plpgsql as $$
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
         return '{}';
     end if;
     return array(
         select of_key from (select distinct unnest(keys) collate "C" of_key) given, lateral (
-            select count(*) count, count(lane) offered, max(place) last
-            from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+            select count(*) count, count(lane) offered, max(place) last from messages
+            where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
         ) active
         where active.count > q.key_concurrency
             or case when q.key_rate_limit is not null then active.offered > (_rate(q, of_key, now)).room end
-            or exists (select from messages where queue_id = q.id and key = of_key and place < active.last
-                and state = 'held' offset 0));
+            or exists (select from messages where queue_id = q.id and key = of_key and state = 'held'
+                and place >= _line_floor(lines, of_key) and place < active.last offset 0));
 end $$;
 
 -- Returns whether one message can be delivered after `chosen` others with its key, for one of `_doubtful_keys`.
@@ -219,17 +221,26 @@ end $$;
 
 -- Offers the held messages of `keys` whose turns have come, at the back of the queue and in the order of `keys`. The
 -- caller must have the queue's gate.
-create or replace function _offer_held(q queues, keys text[], now bigint) returns void language plpgsql as $$
+create or replace function _offer_held(q queues, keys text[], lines jsonb, now bigint) returns void
+language plpgsql as $$
 declare
     -- A key that could be given more turns than this gets a note, and the rest later.
     step constant integer := least(500, 5000 / greatest(cardinality(keys), 1));
 begin
     with next as materialized (
-        select of_key, held.row, nth, offered, nth > rate_room lacks_rate, locked.ctid is null is_locked, n
-        from unnest(keys) with ordinality given(of_key, n), lateral (
+        select of_key, held.row, nth, offered, nth > rate_room lacks_rate, locked.ctid is null has_to_wait, n
+        from (
+                select of_key, n, first_held from unnest(keys) with ordinality given(of_key, n), lateral (
+                    select place first_held from messages
+                    where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state = 'held'
+                    order by place limit 1
+                ) first offset 0
+            ) waiting, lateral (
                 select coalesce(array_agg(place), '{}') places, count(lane) offered, count(lane) + count(token) busy from (
                     select place, lane, token from messages
-                    where queue_id = q.id and key = of_key and place is not null and state <> 'held' order by place
+                    where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
+                        and coalesce(q.key_concurrency, q.key_rate_limit) is not null
+                    order by place
                 ) line
             ) active, lateral (
                 -- The key's ready messages use up the rate first. The key is rechecked whenever one is delivered.
@@ -237,7 +248,7 @@ begin
                 offset 0
             ) rate(rate_room), lateral (
                 select ctid as row, place, row_number() over (order by place rows unbounded preceding) nth from messages
-                where queue_id = q.id and key = of_key and place is not null and state = 'held'
+                where queue_id = q.id and key = of_key and place >= first_held and state = 'held'
                 order by place limit greatest(least(q.key_concurrency - busy, rate_room + 1, step), 0)
             ) held left join lateral (
                 select ctid from messages where ctid = held.row and (nth > rate_room) is not true for update skip locked
@@ -245,12 +256,12 @@ begin
         where coalesce(width_bucket(place, places) + nth <= q.key_concurrency, true)
     ), stops as materialized (
         -- A key's turns end at its first message that has to wait for the rate, or that an open transaction has locked.
-        select distinct on (n) * from next where is_locked order by n, nth
+        select distinct on (n) * from next where has_to_wait order by n, nth
     ), given as (
         update messages m set state = 'ready', lane = _lane(priority), at = null, ticket = turn.ticket
         from (
             select row, nextval('tickets') ticket from next
-            where not is_locked and (nth = 1 or not exists (select from stops where n = next.n and nth < next.nth))
+            where not has_to_wait and (nth = 1 or not exists (select from stops where n = next.n and nth < next.nth))
         ) turn where m.ctid = turn.row
     )
     insert into turns
@@ -260,7 +271,7 @@ begin
         from stops
     ) timed where at < _never()
     union all
-    select q.id, now, nextval('tickets'), of_key from next where nth = step and not is_locked;
+    select q.id, now, nextval('tickets'), of_key from next where nth = step and not has_to_wait;
 end $$;
 
 -- Returns whether scheduled messages have fallen due and are not in line yet. A message that joined a key's line now
@@ -291,6 +302,7 @@ declare
     first_held bigint;
     rate_room bigint;
     is_crowded boolean;
+    lines jsonb := _line_floors(q, now);
 begin
     for m in
         select n, key, state, place, due, _dies(how, due, expires_at, now) dies,
@@ -304,11 +316,11 @@ begin
             select coalesce(array_agg(place order by place), '{}'), count(lane), count(token)
             into active, offered, leased from (
                 select place, lane, token from messages
-                where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+                where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
                 order by place limit _most_read_in_line()
             ) line;
             is_crowded := cardinality(active) = _most_read_in_line();
-            first_held := _first_held(q, of_key);
+            first_held := _first_held(q, of_key, lines);
             rate_room := _key_rate_room(q, of_key, now);
         end if;
         offered := offered - (m.state = 'ready')::integer;
@@ -340,6 +352,7 @@ language plpgsql as $$
 declare
     held bigint[];
     held_keys text[];
+    lines jsonb := _line_floors(q, now);
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
         return '{}';
@@ -356,14 +369,14 @@ begin
     into held, held_keys from (
         select *, max(own_room) over (partition by of_key) room from (
             select *, case when nth > 1 then null
-                when exists (select from messages
-                    where queue_id = q.id and key = of_key and place is not null and state = 'held' offset 0) then 0
+                when exists (select from messages where queue_id = q.id and key = of_key
+                    and place >= _line_floor(lines, of_key) and state = 'held' offset 0) then 0
                 else (
                     select case when count(*) = _most_read_in_line() then 0 else least(q.key_concurrency - count(*),
                         case when q.key_rate_limit is not null then _key_rate_room(q, of_key, now) - count(lane) end) end
                     from (
                         select lane from messages
-                        where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+                        where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
                         order by place limit least(q.key_concurrency, _most_read_in_line())
                     ) line
                 ) end own_room

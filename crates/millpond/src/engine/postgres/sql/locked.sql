@@ -22,7 +22,8 @@ begin
     end if;
     length := _limit(length, m.lease_length);
     insert into postponed_extensions
-    values (q.id, m.identity, nextval('tickets'), m.token, _extended_end(q, m, now, length), length, nullif(progress, 'null'))
+    values (q.id, m.identity, nextval('tickets'), m.token, greatest(m.at, _extended_end(q, m, now, length)), length,
+        nullif(progress, 'null'))
     returning at into m.at;
     perform _note_change(q.id);
     return m.at;
@@ -54,7 +55,8 @@ begin
             )
             select * from taken order by ticket
         loop
-            -- The transaction that had the lock may have extended the lease further, and floors forbid an end in the past.
+            -- A postponed extension never shortens a lease. The transaction that had the lock may have extended it
+            -- further, and an earlier end could lie below the queue's floor, where no scan would find it.
             update messages set extensions = extensions + 1, lease_length = extension.lease_length, first_end = null,
                 at = greatest(at, extension.at), progress = coalesce(extension.progress, progress)
             where ctid = job.ctid returning ctid into job;

@@ -9,7 +9,8 @@ begin
     if _needs_sorting_out(q, now) or exists (select from postponed_extensions where queue_id = q.id) then
         return now;
     end if;
-    return least(_next_event(_floors(q.id, now), until), (_keeping(q, now)).due_at, _next_removal(q, now, until));
+    return least(_next_event(_floors(q.id, now), until), _next_removal(q, now, until),
+        case when _newest_finished(q) is not null then (_keeping(q, now)).due_at end);
 end $$;
 
 -- Does a step of a queue's due work, and returns how many items it handled.
@@ -101,6 +102,10 @@ begin
     end if;
     update agenda set due_at = entry.due_at, has_changed = false, is_overdue = entry.is_overdue where id = entry.id;
     return coalesce(handled, 0);
+exception when lock_not_available then
+    -- One entry's lock must not undo the rest of this step, and then every later one.
+    update agenda set due_at = now + 1000 where id = entry.id;
+    return 0;
 end $$;
 
 -- Notes a change of each topic that has messages in `inbox`, since an application's `publish` does not.
@@ -136,7 +141,8 @@ end $$;
 create or replace function _call_maintain(lock_timeout_ms integer, out handled bigint, out has_more boolean)
 language plpgsql as $$
 declare
-    most_visits constant integer := 200;
+    -- Each visit is a subtransaction, and more than 64 of those would slow every snapshot of the cluster.
+    most_visits constant integer := 50;
     visits integer := 0;
     now bigint := _now();
     stop_at timestamptz;
@@ -150,14 +156,14 @@ begin
     end if;
     perform _call_repair();
     handled := _rewind_waits() + _tidy_leftovers(now);
-    perform _finish_creating(name) from (select name from uncreated_queues where name > '' limit most_visits) named;
+    perform _finish_creating(name) from (select name from uncreated_queues where name > '' limit 10) named;
     perform _note_published();
     has_more := _take_changes(now);
 
     -- Other calls can wait for the locks of a visit until this commits, so it soon stops if there is much to do.
     stop_at := clock_timestamp() + '40 ms';
     for entry in select * from agenda where due_at <= now order by due_at limit most_visits + 1 loop
-        if visits = most_visits or ((visits >= 16 or handled >= 1000) and visits > 0 and clock_timestamp() > stop_at) then
+        if visits = most_visits or (visits > 0 and (visits >= 16 or handled >= 1000) and clock_timestamp() > stop_at) then
             has_more := true;
             exit;
         end if;

@@ -389,7 +389,7 @@ end $$;
 -- Returns, for each thing that a broker's waiters wait for, whether to wake them. A name with neither a group nor an
 -- offset is a queue's, and any other is a topic's.
 create or replace function _call_watch(names text[], all_groups text[], numbers bigint[]) returns boolean[]
-language plpgsql as $$
+language plpgsql set lock_timeout = '100ms' as $$
 begin
     -- A follower that an application's ack lets go would otherwise wait for `maintain`.
     if _is_read_committed() then

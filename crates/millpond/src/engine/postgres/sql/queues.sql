@@ -1,6 +1,6 @@
 -- What operators do with queues and their messages.
 
-create or replace function _call_queue(queue text) returns text language plpgsql as $$
+create or replace function _call_queue(queue text) returns text language plpgsql set lock_timeout = '100ms' as $$
 declare
     q queues := _existing(queue);
 begin
@@ -24,7 +24,8 @@ begin
     return to_jsonb(_existing(queue));
 end $$;
 
-create or replace function _call_count_finished(queue text, out done bigint, out canceled bigint) language plpgsql as $$
+create or replace function _call_count_finished(queue text, out done bigint, out canceled bigint)
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     q queues := _existing(queue);
 begin

@@ -16,7 +16,7 @@ end $$;
 -- Returns a message with its story, and then the message that it waits behind within its key, or the dead member that
 -- holds it. If the first message is waiting, its `receipt` has JSON from which a broker explains why.
 create or replace function _call_message(queue text, id text, most_counted bigint) returns setof _message
-language plpgsql as $$
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     q queues := _existing(queue);
     now bigint;
@@ -81,7 +81,8 @@ end $$;
 -- Returns up to `most` messages of a listing, starting at `from_state`, `rank` and `from_ticket`. A rank is the lane of
 -- a ready message, or else its time. If there are more, a last row has only a `receipt`, which says where they start.
 create or replace function _call_messages(queue text, only_state text, only_key text, part text, most bigint,
-    from_state text, rank bigint, from_ticket bigint) returns setof _message language plpgsql as $$
+    from_state text, rank bigint, from_ticket bigint) returns setof _message
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     q queues := _existing(queue);
     listed state;
@@ -118,7 +119,8 @@ begin
 end $$;
 
 -- Counts a queue's dead messages by the cause of their last error, the most common first.
-create or replace function _call_errors(queue text) returns table (error text, count bigint) language plpgsql as $$
+create or replace function _call_errors(queue text) returns table (error text, count bigint)
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     q queues := _existing(queue);
 begin

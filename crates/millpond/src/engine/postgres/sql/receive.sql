@@ -25,11 +25,12 @@ declare
     seat integer := 1;
     seated tid[] := '{}'::tid[];
     rows tid[] := '{}'::tid[];
-    now bigint := _begin();
+    now bigint := _now();
     began bigint := now;
     f floors := _floors(q.id, now);
     is_limited boolean := q.concurrency is not null or q.rate_limit is not null;
     effort bigint;
+    line_effort bigint := _line_effort();
     handled integer;
     m record;
     lanes bigint[] := '{}'::bigint[];
@@ -53,7 +54,11 @@ begin
     loop
         refusals := 0;
         effort := _effort();
-        handled := _catch_up(q, f, now, is_broker, true);
+        handled := 0;
+        if _next_event(f, now) is not null then
+            now := _begin();
+            handled := _catch_up(q, f, now, is_broker, true);
+        end if;
         exit when q.paused;
         if is_limited then
             wanted := least(wanted, _room(q, f, now));
@@ -79,10 +84,10 @@ begin
                 if scan.has_keys and not has_gate then
                     perform _take_gate(q);
                     has_gate := true;
-                    now := _now();
+                    now := _begin();
                 end if;
                 -- Each scan has a newer snapshot, in which a key may have more ready messages, so check keys anew.
-                doubtful := case when scan.has_keys then _doubtful_keys(q, scan.keys, now) end;
+                doubtful := case when scan.has_keys then _doubtful_keys(q, scan.keys, f.lines, now) end;
                 for m in
                     select *, key in (select unnest(doubtful)) is_doubtful
                     from unnest(scan.rows, scan.keys, scan.places, scan.are_suspects, scan.sizes)
@@ -117,7 +122,9 @@ begin
         -- Go round again only if nothing was found while due work was done or messages were made held, for up to 2 s.
         exit when cardinality(rows) > 0 or handled + refusals = 0 or _now() - began > 2000;
     end loop;
-    if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
+    if _line_effort() - line_effort > 300 + 10 * cardinality(rows) and has_gate then
+        perform _raise_floors(f, lanes, keys);
+    elsif _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
     return seated;
@@ -145,8 +152,8 @@ end $$;
 create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
     workers text[], is_broker boolean, if_endless bigint default null) returns setof _message language plpgsql as $$
 declare
-    now bigint := _begin();
-    new_token bigint := _random();
+    now bigint := _now();
+    new_token bigint;
     may_be_plain boolean := true;
     rows tid[];
     of_queue bigint;
@@ -166,7 +173,7 @@ begin
     into rows, of_queue, default_lease, default_attempts, longest
     from queues plain left join lateral (
             select at, scanned_at, lanes, tickets from floors
-            where queue_id = plain.id and (passed is null or _are_open(passed)) order by serial desc limit 1
+            where queue_id = plain.id and (ignored is null or _are_open(ignored)) order by serial desc limit 1
         ) f on true,
         lateral (
             select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
@@ -204,12 +211,14 @@ begin
         default_attempts := q.max_attempts;
         longest := q.timeout;
         has_concurrency := q.concurrency is not null;
-        now := _now();
-        if coalesce(q.rate_limit, q.key_rate_limit) is not null then
-            perform _count_deliveries(q, now, array_remove(rows, null));
-        end if;
     elsif rows is null then
         return;
+    end if;
+    -- Only now does it pin, since a pin would hold the floors back in a transaction that has found nothing and idles.
+    now := _begin();
+    new_token := _random();
+    if coalesce(q.rate_limit, q.key_rate_limit) is not null then
+        perform _count_deliveries(q, now, array_remove(rows, null));
     end if;
 
     return query

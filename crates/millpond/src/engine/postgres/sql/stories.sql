@@ -26,7 +26,8 @@ begin
 end $$;
 
 -- Returns whether each of these jobs has ended, counting a lease that has lapsed or a `ttl` that is over.
-create or replace function _call_have_ended(job_queues text[], ids text[]) returns boolean[] language plpgsql as $$
+create or replace function _call_have_ended(job_queues text[], ids text[]) returns boolean[]
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     now bigint := _begin();
 begin

@@ -46,6 +46,7 @@ returns integer language plpgsql as $$
 declare
     step constant integer := 1000;
     rows tid[];
+    seen_at bigint;
     first_turn bigint;
     turn_keys text[];
     needs_gate boolean;
@@ -80,8 +81,11 @@ begin
     end if;
 
     perform _apply_postponed_extensions(q);
+    -- An older snapshot cannot see the extensions that were postponed since, so it ends only what was over by then.
+    seen_at := now - case when _is_read_committed() then 0
+        else extract(epoch from clock_timestamp() - transaction_timestamp()) * 1000 end;
     rows := array(
-        select ctid from messages m where queue_id = q.id and state = 'leased' and at between f.at and now
+        select ctid from messages m where queue_id = q.id and state = 'leased' and at between f.at and seen_at
             and not exists (select from postponed_extensions p
                 where p.queue_id = q.id and p.identity = m.identity and p.token = m.token offset 0)
         order by at, ticket limit step for update skip locked);
@@ -110,12 +114,12 @@ begin
         select array(
             select key from taken group by key
             order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0)),
-                case when q.key_rate_limit is not null then _first_held(q, key) end)
+                case when q.key_rate_limit is not null then _first_held(q, key, f.lines) end)
         into turn_keys;
         -- Read the queue's settings again: a change of its limits adds keys to `turns`, and those must be rechecked
         -- under the new limits.
         q := _queue(q.name);
-        perform _offer_held(q, turn_keys, now);
+        perform _offer_held(q, turn_keys, f.lines, now);
         handled := handled + cardinality(turn_keys);
         if first_turn > 0 then
             handled := handled + _ready_due(q, f, now, step, true, null);

@@ -258,7 +258,7 @@ begin
     return (_append(topic, bodies, content_types, all_headers)).end_offset - cardinality(bodies);
 end $$;
 
-create or replace function _call_topic(topic text) returns text language plpgsql as $$
+create or replace function _call_topic(topic text) returns text language plpgsql set lock_timeout = '100ms' as $$
 begin
     return _describe_topic(_sequenced(topic));
 end $$;
@@ -324,7 +324,7 @@ begin
 end $$;
 
 create or replace function _call_read(topic text, kind text, value bigint, most bigint) returns setof _event
-language plpgsql as $$
+language plpgsql set lock_timeout = '100ms' as $$
 declare
     t topics := _sequenced(topic);
     start bigint := _start(t);

@@ -124,6 +124,7 @@ alter type _event add attribute attempt integer;
 alter table uncreated rename to uncreated_queues;
 -- From this version on, it has every queue that a transaction has used first and has yet to create: see `creating.sql`.
 alter table uncreated_queues add column id bigint;
+update uncreated_queues set id = ('x' || encode(substring(sha256(convert_to(name, 'UTF8')) for 8), 'hex'))::bit(64)::bigint;
 create index uncreated_queues_by_name on uncreated_queues (name);
 
 -- These are to topics and schedules what `creations` is to queues.
@@ -134,8 +135,9 @@ do $$ begin
     perform setval('schedule_creations', count(*) + 1) from schedules;
 end $$;
 
--- Floors hold only while all the transactions that they have `passed` are open. A topic's inbox has floors too.
-alter table floors add column passed xid8[];
+-- Floors hold only while all the transactions that they have `ignored` are open. `lines` has, by key, the place
+-- from which a busy key's line can be scanned. A topic's inbox has floors too.
+alter table floors add column ignored xid8[], add column lines jsonb;
 alter table topics drop column inbox_floor;
 
 -- What a transaction has added to a queue's counts, or just that it has changed the queue or topic with this `id`: see
@@ -172,7 +174,7 @@ create table tallies (
     is_counted boolean not null
 ) with (fillfactor = 50);
 create index tallies_by_time on tallies (recount_at);
-insert into tallies select id, 0, 0, 0, 0, 0, false from queues;
+insert into tallies select id, 0, 0, 0, 0, 0, false from (select id from queues union select id from uncreated_queues) q;
 drop table sizes;
 
 -- When maintenance next visits the queue and the topic with this `id`: see `maintain.sql`. A topic `is_overdue` if it
