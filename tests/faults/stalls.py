@@ -12,6 +12,7 @@ import multiprocessing
 import random
 import sys
 import time
+import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -57,10 +58,12 @@ class Application:
     def send(self):
         """Sends a job, whose id HTTP clients send too meanwhile. Then it holds a duplicate open."""
         serial = self.history.next_number()
-        send = "select millpond.send(%s, %s::text, id => %s)", (QUEUE, body(serial), str(serial))
+        # TLQ's clients take only jobs whose ids are UUIDs.
+        job_id = str(uuid.uuid4())
+        send = "select millpond.send(%s, %s::text, id => %s)", (QUEUE, body(serial), job_id)
         self.connection.execute(*send)
         with ThreadPoolExecutor(10) as pool:
-            rivals = [pool.submit(self.send_rival, str(serial)) for _ in range(10)]
+            rivals = [pool.submit(self.send_rival, job_id) for _ in range(10)]
             if commits := self.stall():
                 self.history.batches.append([serial])
             self.end(commits)
