@@ -47,12 +47,13 @@ class Run:
 
 
 class Stage:
-    """A server on a directory, a proxy before it, and a worker that reaches it through that."""
+    """A server with these flags, a proxy before it, and a worker that reaches it through that."""
 
-    def __init__(self, command, directory, stack):
+    def __init__(self, command, flags, stack):
         self._command, self._stack = command, stack
-        self.server = Server("--data", str(directory))
+        self.server = Server(*flags)
         stack.callback(self.server.kill_if_running)
+        eventually(lambda: self.server.http("GET", "/readyz")[0] == 200)
         self.proxy = stack.enter_context(contextlib.closing(Proxy(self.server.http_port)))
         self.server.call("PUT", QUEUE, {"lease": LEASE, "backoff": {"min": 0, "max": 0}})
         self._listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))

@@ -9,9 +9,10 @@ import sys
 import time
 from pathlib import Path
 
+import psycopg
 import pytest
 
-from tests.servers import TIMEOUT, eventually
+from tests.servers import TIMEOUT, Postgres, eventually
 from tests.workers.harness import LEASE, QUEUE, Stage
 
 BINARY = Path(os.environ["BINARY"]).absolute()
@@ -41,7 +42,7 @@ ACK = rb'/ack HTTP|"ack":\[\{'
 @pytest.fixture(params=WORKERS)
 def stage(request, tmp_path):
     with contextlib.ExitStack() as stack:
-        yield Stage(WORKERS[request.param], tmp_path, stack)
+        yield Stage(WORKERS[request.param], ["--data", str(tmp_path)], stack)
 
 
 def test_a_failed_job_keeps_its_error_and_comes_again(stage):
@@ -189,3 +190,20 @@ def test_a_job_whose_delivery_is_lost_comes_after_its_lease(stage):
     stage.start("a").succeed()
     assert stage.outcomes("a") == ["lapsed", "done"]
     stage.stop_worker()
+
+
+@pytest.mark.parametrize("worker", WORKERS)
+def test_a_job_that_a_transaction_has_locked_costs_its_neighbour_nothing(worker):
+    with contextlib.ExitStack() as stack:
+        database = stack.enter_context(Postgres())
+        stage = Stage(WORKERS[worker], ["--postgres", database.url], stack)
+        # A job with a key is stopped as soon as its lease cannot be extended.
+        locked, neighbour = stage.start("locked"), stage.start("neighbour", key="k")
+        with psycopg.connect(database.url) as application:
+            application.execute("select millpond.cancel('scenarios', 'locked')")
+            stage.wait_for_extensions("neighbour", 1)
+            locked.succeed()
+            stage.wait_for_extensions("neighbour", 4)
+        neighbour.succeed()
+        assert stage.outcomes("neighbour") == ["done"]
+        stage.stop_worker()

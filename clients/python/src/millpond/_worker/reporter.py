@@ -1,10 +1,12 @@
 """Tells the server about the worker's jobs: extends their leases, and settles them.
 
-One request is in flight at a time, and all that gathers meanwhile shares the next. All is sent with
-`late` and repeated until it is answered, so work that went on through an outage is not done twice.
+One request is in flight at a time, unless a settlement is slow, and all that gathers meanwhile shares
+the next. All is sent with `late` and repeated until it is answered, so work that went on through an
+outage is not done twice.
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -114,15 +116,27 @@ class Reporter:
             if len(settlements) >= _MOST_ENTRIES or characters >= _MOST_CHARACTERS:
                 break
         # A job's last progress has to arrive before the job ends.
-        jobs = [*self._to_extend, *(job for job, _ in settlements if job.progress)]
-        jobs = [job for job in jobs if not job.is_finishing]
+        await self._extend_due(job for job, _ in settlements if job.progress)
+        if not settlements:
+            return
+        settling = asyncio.create_task(self._settle(settlements))
+        try:
+            # A settlement waits for seconds if a transaction has locked its job, which must not cost
+            # the other jobs their leases.
+            while not (await asyncio.wait([settling], timeout=_RETRY_PAUSE))[0]:
+                with contextlib.suppress(Unavailable, DiskFull):
+                    await self._extend_due()
+        finally:
+            settling.cancel()
+        settling.result()
+        for _ in settlements:
+            self._to_settle.popleft()
+
+    async def _extend_due(self, others: Iterable[HeldJob] = ()) -> None:
+        jobs = [job for job in [*self._to_extend, *others] if not job.is_finishing]
         for start in range(0, len(jobs), _MOST_ENTRIES):
             await self._extend(jobs[start : start + _MOST_ENTRIES])
         self._to_extend.clear()
-        if settlements:
-            await self._settle(settlements)
-            for _ in settlements:
-                self._to_settle.popleft()
 
     async def _extend(self, jobs: list[HeldJob]) -> None:
         asked_at, reports = time.monotonic(), [job.progress for job in jobs]

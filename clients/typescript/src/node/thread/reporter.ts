@@ -1,7 +1,7 @@
 // Tells the server about the worker's jobs: extends their leases, and settles them.
 //
-// One request is in flight at a time, and all that gathers meanwhile shares the next. All is sent with `late` and
-// repeated until it is answered, so work that went on through an outage is not done twice.
+// One request is in flight at a time, unless a settlement is slow, and all that gathers meanwhile shares the next. All
+// is sent with `late` and repeated until it is answered, so work that went on through an outage is not done twice.
 
 import { setImmediate } from "node:timers/promises";
 
@@ -104,14 +104,30 @@ export class Reporter {
     const fits = ({ fields }: Ended) => (characters += fields.length) - fields.length < MOST_CHARACTERS;
     const ended = this.#toSettle.slice(0, MOST_ENTRIES).filter(fits);
     // A job's last progress has to arrive before the job ends.
-    const withProgress = ended.map(({ job }) => job).filter((job) => job.progress);
-    const jobs = [...this.#toExtend, ...withProgress].filter((job) => !job.isFinishing);
+    await this.#extendDue(ended.map(({ job }) => job).filter((job) => job.progress));
+    if (ended.length === 0) return;
+    // A settlement waits for seconds if a transaction has locked its job, which must not cost the other jobs their leases.
+    let extending: Promise<unknown> | undefined;
+    const timer = setInterval(() => {
+      extending ??= this.#extendDue([])
+        .catch(() => {})
+        .finally(() => (extending = undefined));
+    }, RETRY_PAUSE);
+    try {
+      await this.#settle(ended);
+    } finally {
+      clearInterval(timer);
+      await extending;
+    }
+    this.#toSettle.splice(0, ended.length);
+  }
+
+  async #extendDue(others: HeldJob[]): Promise<void> {
+    const jobs = [...this.#toExtend, ...others].filter((job) => !job.isFinishing);
     for (let start = 0; start < jobs.length; start += MOST_ENTRIES) {
       await this.#extend(jobs.slice(start, start + MOST_ENTRIES));
     }
     this.#toExtend.clear();
-    if (ended.length > 0) await this.#settle(ended);
-    this.#toSettle.splice(0, ended.length);
   }
 
   async #extend(jobs: HeldJob[]): Promise<void> {

@@ -264,3 +264,27 @@ async fn maintenance_goes_on_past_a_queue_whose_work_is_locked() {
     sql(&client, "select millpond._call_maintain(1)").await;
     assert_eq!(sql(&client, "select count(*) from millpond.events").await, ["1"]);
 }
+
+#[tokio::test]
+async fn an_older_snapshot_does_not_end_a_lease_whose_extension_it_cannot_see() {
+    let database = migrated().await;
+    let [worker, locker, old] =
+        [connect(&database.url).await, connect(&database.url).await, connect(&database.url).await];
+    sql(&worker, "select millpond.send('jobs', '', id => 'x')").await;
+    let job = postgres::receive(&worker, Q, Receive::new().lease(Duration::from_secs(3)))
+        .await
+        .unwrap()
+        .remove(0);
+    sql(&old, "begin isolation level repeatable read; select").await;
+    sql(&locker, "begin; select millpond.cancel('jobs', 'x')").await;
+    let extend = format!(
+        "set search_path = millpond; select outcomes from _call_settle_around_locks(20, 'jobs', '{{{}}}', false, 'extend',
+         3600000, null, null, false, null)",
+        job.receipt
+    );
+    assert_eq!(sql(&worker, &extend).await, ["{ok}"]);
+    sql(&locker, "rollback").await;
+    let until_over = format!("select pg_sleep_until('{}')", job.lease_expires_at.unwrap());
+    sql(&old, &format!("{until_over}; select millpond.receive('jobs'); commit")).await;
+    ack(&worker, Q, &job.receipt).await.unwrap();
+}

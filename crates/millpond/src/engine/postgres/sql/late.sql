@@ -100,7 +100,8 @@ begin
             refused := refused || m.row;
             continue;
         end if;
-        perform _tell_bundles_of_revival(array[m.row]), _note_leaving(q.id, array[m.row]), _note_change(q.id, leased => 1);
+        perform _tell_bundles_of_revival(array[m.row]);
+        perform _note_leaving(q.id, array[m.row]), _note_change(q.id, leased => 1);
         update messages set state = 'leased', lane = null, at = now, place = m.place, token = lapsed_token,
             lapsed_token = null, has_lapsed = false, story = _story_without_lapse(messages)
         where ctid = m.row returning ctid into m.row;

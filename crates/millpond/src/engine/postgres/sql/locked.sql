@@ -78,7 +78,7 @@ declare
     free integer[] := '{}'::integer[];
     settled record;
 begin
-    perform _set_lock_timeout(lock_timeout_ms);
+    perform _set_lock_timeout(lock_timeout_ms), _begin();
     if not are_ids then
         perform _check_receipts(claims, 60);
     end if;

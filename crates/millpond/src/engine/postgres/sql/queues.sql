@@ -10,7 +10,8 @@ end $$;
 
 create or replace function _call_queues(after text, most bigint) returns setof text language plpgsql as $$
 begin
-    return query select described from _describe_all(array(select q from queues q where name > after order by name limit most));
+    return query select described
+    from _describe_all(array(select q from queues q where name > after order by name limit most));
 end $$;
 
 -- Returns a queue's settings as JSON. For a queue that is missing, they are those that it would start with.

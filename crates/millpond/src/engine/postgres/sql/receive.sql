@@ -87,7 +87,7 @@ begin
                     now := _begin();
                 end if;
                 -- Each scan has a newer snapshot, in which a key may have more ready messages, so check keys anew.
-                doubtful := case when scan.has_keys then _doubtful_keys(q, scan.keys, f.lines, now) end;
+                doubtful := case when scan.has_keys then _doubtful_keys(q, scan.keys, now) end;
                 for m in
                     select *, key in (select unnest(doubtful)) is_doubtful
                     from unnest(scan.rows, scan.keys, scan.places, scan.are_suspects, scan.sizes)

@@ -41,6 +41,7 @@ create or replace function _call_used_bytes() returns bigint language sql
 create or replace function _attempt_ages(q queues, claims text[], are_ids boolean) returns bigint[] language plpgsql as $$
 begin
     return array(
-        select (select _now() - leased_at from messages where queue_id = q.id and identity = _claimed_identity(claim, are_ids))
+        select (select _now() - leased_at from messages
+            where queue_id = q.id and identity = _claimed_identity(claim, are_ids))
         from unnest(claims) claim);
 end $$;
