@@ -223,3 +223,30 @@ async fn truncating_the_messages_clears_their_counts() {
         .await;
     assert_eq!(sql(&client, "select ready from _tallied(array[_id_of('jobs')])").await, ["1"]);
 }
+
+#[tokio::test]
+async fn a_topic_does_not_read_what_it_has_removed_beside_an_open_transaction() {
+    for retention in ["retain_bytes = 1000", "retain_for = 1000"] {
+        let (database, client) = inside().await;
+        let stalled = connect(&database.url).await;
+        sql(&stalled, "begin; select pg_current_xact_id()").await;
+        sql(
+            &client,
+            &format!("update policy set retain_bytes = 1000000; update policy set {retention}"),
+        )
+        .await;
+        sql(
+            &client,
+            "select count(publish('t', '')) from generate_series(1, 4000); select maintain()",
+        )
+        .await;
+        database.set_clock_ahead_by(2000);
+        maintain_fully(&client).await;
+        let read = rows_read(
+            &client,
+            "select _call_read('t', 'start', 0, 1), _maintain_topic(_topic('t'))",
+        )
+        .await;
+        assert!(read < 200, "with {retention}, it read {read} rows");
+    }
+}

@@ -41,7 +41,7 @@ end $$;
 
 -- Moves a queue's marks on, and removes a step's worth of the plain jobs that nothing keeps. Returns how many
 -- if more are left, and otherwise 0, so that a busy queue does not make brokers look more often. The caller must have the
--- queue's lock for tidying.
+-- queue's lock for finished jobs.
 create or replace function _sort_out_finished(q queues, now bigint) returns integer language plpgsql as $$
 declare
     step constant integer := 5000;

@@ -30,7 +30,7 @@ end $$;
 create or replace function _next_expiry(t topics, now bigint) returns bigint language plpgsql as $$
 declare
     expires_at bigint := t.retain_for
-        + (select created_at from events where topic_id = t.id and created_at is not null order by created_at limit 1);
+        + (select created_at from events where topic_id = t.id and number > t.removed_number order by number limit 1);
 begin
     return case
         -- After a step of the clock, the oldest message's time does not tell.
@@ -45,7 +45,7 @@ end $$;
 create or replace function _maintain_topic(t topics) returns integer language plpgsql as $$
 declare
     old_end bigint := t.end_offset;
-    removed integer;
+    removed record;
 begin
     perform from topics where id = t.id for key share skip locked;
     if not found then
@@ -56,10 +56,19 @@ begin
     if found then
         t := _sequence(t);
     end if;
-    delete from events where ctid = any(array(
-        select ctid from events where topic_id = t.id and number < (select _removable_end(t)) order by number limit 5000));
-    get diagnostics removed = row_count;
-    return t.end_offset - old_end + removed;
+    with deleted as (
+        delete from events where ctid = any(array(
+            select ctid from events where topic_id = t.id and number > t.removed_number and number < (select _removable_end(t))
+            order by number limit 5000))
+        returning number, created_at, end_byte
+    )
+    select count(*), max(number) number, max(created_at) created_at, max(end_byte) end_byte into removed from deleted;
+    -- Publishers wait for this update until maintenance commits, so it is made seldom, and never waits for them.
+    if removed.number >= t.removed_number + 1000 then
+        update topics set removed_number = removed.number, removed_at = removed.created_at, removed_byte = removed.end_byte
+        where ctid = any(array(select ctid from topics where id = t.id for no key update skip locked));
+    end if;
+    return t.end_offset - old_end + removed.count;
 end $$;
 
 -- Maintains the queue and the topic of an entry on the agenda, sets the entry's next time, and returns how many items
@@ -157,20 +166,23 @@ begin
     perform _call_repair();
     handled := _rewind_waits() + _tidy_leftovers(now);
     perform _finish_creating(name) from (select name from uncreated_queues where name > '' limit 10) named;
+    handled := handled + _review_bundles();
     perform _note_published();
     has_more := _take_changes(now);
 
-    -- Other calls can wait for the locks of a visit until this commits, so it soon stops if there is much to do.
-    stop_at := clock_timestamp() + '40 ms';
+    -- Other calls can wait for the locks of a visit until this commits, so it soon stops. An application calls seldom, so
+    -- its call goes on for as long as there is little to do.
+    stop_at := clock_timestamp() + '15 ms';
     for entry in select * from agenda where due_at <= now order by due_at limit most_visits + 1 loop
-        if visits = most_visits or (visits > 0 and (visits >= 16 or handled >= 1000) and clock_timestamp() > stop_at) then
+        if visits = most_visits
+            or (visits > 0 and clock_timestamp() > stop_at and (_is_broker() or visits >= 16 or handled >= 1000))
+        then
             has_more := true;
             exit;
         end if;
         handled := handled + _visit(entry);
         visits := visits + 1;
     end loop;
-    handled := handled + _review_bundles();
 end $$;
 
 -- Does a bounded step of all the work that is due. Returns how many items it handled, and 0 only if no more are due.

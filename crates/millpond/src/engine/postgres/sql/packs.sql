@@ -2,7 +2,7 @@
 --
 -- Making a row done writes it again, with its index entries, and a busy queue deletes it a moment later. So the ack of a
 -- batch deletes the rows, and appends them all to `packs` as one value. `_tidy` puts the latest back into `messages`, and
--- drops the others unread. Every call of an operator begins with that, so only readers that cannot write, or that must
+-- drops the others unread. Every call that reads finished jobs begins with that, so only readers that cannot write, or that must
 -- not miss a job which is acked meanwhile, look at the view `_packed_jobs`.
 
 -- Returns whether a job can go into a pack. A chosen id has to stay where sends find it, and a long value is stored out of
@@ -32,17 +32,17 @@ begin
     return m;
 end $$;
 
--- Has the next `_tidy` unpack for certain, which it otherwise skips while another transaction is tidying the queue.
+-- Has the next `_tidy` unpack for certain, which it otherwise skips while another transaction has the lock for that.
 create or replace function _wait_to_unpack(q queues) returns void language plpgsql as $$
 begin
     if _has_packs(q) then
-        perform _lock('tidy', q.id);
+        perform _lock('finished', q.id);
     end if;
 end $$;
 
 -- Puts back the latest packed jobs, from the mark `recent_from` on, and deletes a step's worth of packs. Returns whether
 -- more may be left. One job more than `keep_last` goes back, so that `_sort_out_finished` moves the mark past all older
--- packs. The caller must have the queue's lock for tidying.
+-- packs. The caller must have the queue's lock for finished jobs.
 create or replace function _unpack(q queues, recent_from bigint[]) returns boolean language plpgsql as $$
 declare
     step constant integer := q.keep_last + 1000;

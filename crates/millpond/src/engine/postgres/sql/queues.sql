@@ -4,7 +4,7 @@ create or replace function _call_queue(queue text) returns text language plpgsql
 declare
     q queues := _existing(queue);
 begin
-    perform _tidy(q);
+    perform _tidy_counted(q);
     return _describe(q);
 end $$;
 

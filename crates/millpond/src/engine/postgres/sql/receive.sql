@@ -122,7 +122,8 @@ begin
         -- Go round again only if nothing was found while due work was done or messages were made held, for up to 2 s.
         exit when cardinality(rows) > 0 or handled + refusals = 0 or _now() - began > 2000;
     end loop;
-    if _line_effort() - line_effort > 300 + 10 * cardinality(rows) and has_gate then
+    line_effort := _line_effort() - line_effort - 300 - 10 * cardinality(rows);
+    if has_gate and line_effort > 0 and line_effort > 100 * (select count(distinct key) from unnest(keys) key) then
         perform _raise_floors(f, lanes, keys);
     elsif _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);

@@ -1,12 +1,13 @@
 -- The work that falls due as time passes. Each step is bounded, and skips rows that an open transaction has locked.
 
 -- Waits for other brokers to finish their due work on a queue, so that a call sees what they have just done. Their
--- transactions are short, but an application's `maintain` need not be, so this gives up after 100 ms.
-create or replace function _take_turn_to_tidy(q queues) returns void language plpgsql as $$
+-- transactions are short, but an application's `maintain` need not be, so this gives up after 100 ms. Finished
+-- jobs have a lock of their own, so that sends and receives do not wait for their removal.
+create or replace function _take_turn_to_tidy(q queues, purpose text default 'tidy') returns void language plpgsql as $$
 declare
     give_up_at timestamptz := clock_timestamp() + '100 ms';
 begin
-    while not _try_lock('tidy', q.id) and clock_timestamp() < give_up_at loop
+    while not _try_lock(purpose, q.id) and clock_timestamp() < give_up_at loop
         perform pg_sleep(0.001);
     end loop;
 end $$;
@@ -176,29 +177,35 @@ begin
             and m.at <= until - longest and (m.at, m.ticket) < (before[1], before[2]) order by m.at limit 1) first);
 end $$;
 
--- Does a step of all the work that is due in a queue, for `maintain` and for operators' calls. Returns how many items
--- it handled.
-create or replace function _tidy(q queues) returns integer language plpgsql as $$
+-- Does a step of all the work that is due in a queue and can change its counts. Returns how many items it handled.
+create or replace function _tidy_counted(q queues) returns integer language plpgsql as $$
 declare
     now bigint := _begin();
     handled integer := _catch_up(q, _floors(q.id, now), now, true, false);
+    over tid[];
+    rows tid[];
 begin
-    if _needs_sorting_out(q, now) then
-        perform _take_turn_to_tidy(q);
-        if _try_lock('tidy', q.id) then
-            handled := handled + _sort_out_finished(q, now);
+    if cardinality(_past_retention(q, now, 1)) = 0 then
+        return handled;
+    end if;
+    perform _take_turn_to_tidy(q, 'finished');
+    over := _past_retention(q, now, 2000);
+    rows := array(select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
+    perform _remove_kept(q, now, rows);
+    return handled + cardinality(rows);
+end $$;
+
+-- Does a step of all the work that is due in a queue, for `maintain` and for operators' calls. Returns how many items
+-- it handled. The slowest part goes first, before it has any lock that a send or a receive waits for.
+create or replace function _tidy(q queues) returns integer language plpgsql as $$
+declare
+    handled integer := 0;
+begin
+    if _needs_sorting_out(q, _now()) then
+        perform _take_turn_to_tidy(q, 'finished');
+        if _try_lock('finished', q.id) then
+            handled := _sort_out_finished(q, _now());
         end if;
     end if;
-    if cardinality(_past_retention(q, now, 1)) > 0 then
-        perform _take_turn_to_tidy(q);
-        declare
-            over tid[] := _past_retention(q, now, 2000);
-            rows tid[] := array(
-                select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
-        begin
-            perform _remove_kept(q, now, rows);
-            handled := handled + cardinality(rows);
-        end;
-    end if;
-    return handled;
+    return handled + _tidy_counted(q);
 end $$;

@@ -77,12 +77,17 @@ begin
     return t;
 end $$;
 
--- Returns whether SQL has published messages that have no offsets yet.
+-- Returns whether SQL has published messages that have no offsets yet. If the look was costly, it raises the floors.
 create or replace function _has_inbox(t topics) returns boolean language plpgsql as $$
 declare
-    floor bigint := _inbox_floor(_inbox_floors(t.id));
+    f floors := _inbox_floors(t.id);
+    entries_read bigint := pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass);
+    has_any boolean := exists (select from inbox where topic_id = t.id and ticket >= _inbox_floor(f));
 begin
-    return exists (select from inbox where topic_id = t.id and ticket >= floor);
+    if pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass) - entries_read > 1000 then
+        perform _raise_floors(f, '{}');
+    end if;
+    return has_any;
 end $$;
 
 -- Gives offsets to a batch of the messages that SQL has published and committed. Returns the topic as it then is.
@@ -140,7 +145,8 @@ declare
     middle bigint;
 begin
     if not _is_rewinding(t, _now()) or since <= t.rewound_since then
-        return coalesce((select number from events where topic_id = t.id and created_at >= since
+        return coalesce((select number from events where topic_id = t.id and created_at is not null
+            and (created_at, number + 0) > (greatest(since, t.removed_at), t.removed_number)
             order by created_at, number + 0 limit 1), t.end_offset);
     end if;
     -- Messages published since the clock stepped back are found by `rewound_at`. It has no index, but rises with the
@@ -159,7 +165,8 @@ end $$;
 -- Returns the oldest offset within `retain_bytes`, or null without that limit.
 create or replace function _start_by_size(t topics) returns bigint language plpgsql as $$
 begin
-    return (select number from events where topic_id = t.id and end_byte > t.end_byte - t.retain_bytes
+    return (select number from events where t.retain_bytes is not null and topic_id = t.id
+        and end_byte > greatest(t.end_byte - t.retain_bytes, t.removed_byte)
         order by end_byte limit 1);
 end $$;
 
@@ -173,7 +180,8 @@ end $$;
 create or replace function _first_kept(t topics, since bigint) returns bigint language plpgsql as $$
 begin
     return least(t.end_offset, greatest(_start_by_size(t), coalesce(
-        (select number from events where topic_id = t.id and number >= since order by number limit 1), t.end_offset)));
+        (select number from events where topic_id = t.id and number > greatest(since - 1, t.removed_number)
+            order by number limit 1), t.end_offset)));
 end $$;
 
 -- Returns the oldest offset that the topic keeps: within its retention, or because a group still needs it. Earlier

@@ -40,7 +40,7 @@ begin
         select * from topics
         union all
         select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, drop_unread,
-            null, null, null, null
+            null, -1, -1, -1, null, null, null
         from (select distinct topic from inbox) published, _policy() where topic not in (select name from topics)
     ) listed, lateral (select listed::topics t) typed order by listed.name;
 end $$;

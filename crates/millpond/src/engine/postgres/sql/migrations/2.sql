@@ -94,6 +94,11 @@ alter table topics add column drop_unread boolean not null default false,
     add column imported_at bigint;
 update topics set drop_unread = true where retain_for is distinct from 604800000;
 
+-- The offset, time and `end_byte` of a message that has been removed, like all before it. Scans start after it, and so
+-- pass few entries of removed messages, even while an open transaction keeps those from being vacuumed.
+alter table topics add column removed_number bigint not null default -1, add column removed_at bigint not null default -1,
+    add column removed_byte bigint not null default -1;
+
 -- While a topic's `last_created_at` is far ahead of the clock, its messages also get the time that the clock shows.
 -- `rewound_from` and `rewound_since` are the offset and the time of the first such message, and `rewound_at` is the
 -- time of the latest.
