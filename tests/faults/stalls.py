@@ -129,7 +129,7 @@ def paced(ports, until, per_second):
 def pass_jobs(ports, until, queue, per_second, batch):
     """Passes batches of jobs with keys through a queue, and as many events through a small topic.
 
-    Returns how many jobs were finished, and how long each call took.
+    Returns how many jobs were finished, and each call after its time.
     """
     times = []
     finished = 0
@@ -139,7 +139,7 @@ def pass_jobs(ports, until, queue, per_second, batch):
         def call(method, path, request=None, http=http):
             began = time.monotonic()
             answer = http.call(method, path, request)
-            times.append(time.monotonic() - began)
+            times.append((time.monotonic() - began, f"{method} {path}"))
             return answer
 
         keys = random.sample(range(1000), batch)
@@ -196,12 +196,13 @@ def main(seconds):
         assert application.published[True] <= events, "a committed event is lost"
         assert not application.published[False] & events, "an event was rolled back, and is there"
     times = sorted(bulk.result()[1] + quiet.result()[1])
+    print("the longest calls:", times[-10:], file=sys.stderr)
     jobs = len(load.history.delivered) + sum(it.result()[0] for it in [bulk, quiet, gated])
     grower = max(at_end, key=lambda table: at_end[table] - halfway[table])
     rows = {
         "jobs; transactions": f"{jobs:,}; {sum(it.stalls for it in applications):,}",
         "calls to unrelated queues and topics": f"{len(times):,}",
-        "their p99.9; the longest": f"{times[-len(times) // 1000] * 1000:.0f} ms; {times[-1] * 1000:.0f} ms",
+        "their p99.9; the longest": f"{times[-len(times) // 1000][0] * 1000:.0f} ms; {times[-1][0] * 1000:.0f} ms",
         "all tables, halfway; at the end": f"{sum(halfway.values()):.0f} MiB; {sum(at_end.values()):.0f} MiB",
         f"`{grower}`, which grew most": f"{halfway[grower]:.0f} MiB; {at_end[grower]:.0f} MiB",
     }

@@ -19,9 +19,10 @@ CONNECTION_ERRORS = (
     websocket.WebSocketException,
     grpc.RpcError,
 )
-# Matches the refusals that a kill, a cut database connection or an expired lease can cause.
+# Matches the refusals that a kill, a cut database connection, an expired lease or a locked job can cause.
 EXPECTED_REFUSALS = re.compile(
-    "unavailable|PostgreSQL|lease|attempt|NOT_FOUND|FAILED_PRECONDITION", re.IGNORECASE
+    "unavailable|PostgreSQL|open transaction|lease|attempt|NOT_FOUND|FAILED_PRECONDITION",
+    re.IGNORECASE,
 )
 
 

@@ -203,7 +203,10 @@ def test_a_job_that_a_transaction_has_locked_costs_its_neighbour_nothing(worker)
             application.execute("select millpond.cancel('scenarios', 'locked')")
             stage.wait_for_extensions("neighbour", 1)
             locked.succeed()
-            stage.wait_for_extensions("neighbour", 4)
-        neighbour.succeed()
-        assert stage.outcomes("neighbour") == ["done"]
+            # By now the server has given up on the first ack, and the neighbour's has to wait for
+            # the second, which takes longer than a lease.
+            stage.wait_for_extensions("neighbour", 6)
+            neighbour.succeed()
+            assert stage.outcomes("neighbour") == ["done"]
+            assert stage.job("neighbour")["last_error"] is None
         stage.stop_worker()

@@ -122,17 +122,19 @@ class Reporter:
         settling = asyncio.create_task(self._settle(settlements))
         try:
             # A settlement waits for seconds if a transaction has locked its job, which must not cost
-            # the other jobs their leases.
+            # the other jobs their leases, even those that have ended since.
             while not (await asyncio.wait([settling], timeout=_RETRY_PAUSE))[0]:
+                ended = [job for job, _ in self._to_settle][len(settlements) :]
+                now = time.monotonic()
                 with contextlib.suppress(Unavailable, DiskFull):
-                    await self._extend_due()
+                    await self._extend_due(job for job in ended if job.extend_at <= now)
         finally:
             settling.cancel()
         settling.result()
         for _ in settlements:
             self._to_settle.popleft()
 
-    async def _extend_due(self, others: Iterable[HeldJob] = ()) -> None:
+    async def _extend_due(self, others: Iterable[HeldJob]) -> None:
         jobs = [job for job in [*self._to_extend, *others] if not job.is_finishing]
         for start in range(0, len(jobs), _MOST_ENTRIES):
             await self._extend(jobs[start : start + _MOST_ENTRIES])

@@ -106,10 +106,12 @@ export class Reporter {
     // A job's last progress has to arrive before the job ends.
     await this.#extendDue(ended.map(({ job }) => job).filter((job) => job.progress));
     if (ended.length === 0) return;
-    // A settlement waits for seconds if a transaction has locked its job, which must not cost the other jobs their leases.
+    // A settlement waits for seconds if a transaction has locked its job, which must not cost the other jobs their
+    // leases, even those that have ended since.
     let extending: Promise<unknown> | undefined;
     const timer = setInterval(() => {
-      extending ??= this.#extendDue([])
+      const endedSince = this.#toSettle.slice(ended.length).map(({ job }) => job);
+      extending ??= this.#extendDue(endedSince.filter((job) => job.extendAt <= clock()))
         .catch(() => {})
         .finally(() => (extending = undefined));
     }, RETRY_PAUSE);

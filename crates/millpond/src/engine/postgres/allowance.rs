@@ -88,7 +88,9 @@ impl Allowance {
 /// The pauses between the tries of a call that is locked out.
 pub struct Pauses {
     next: Duration,
-    until: Instant,
+    patience: Duration,
+    /// The patience counts from the first pause, so that a slow first try is repeated too.
+    first_pause: Option<Instant>,
 }
 
 impl Pauses {
@@ -96,20 +98,36 @@ impl Pauses {
     const LONGEST: Duration = Duration::from_millis(250);
 
     pub fn within(patience: Duration) -> Self {
-        Self { next: Self::SHORTEST, until: Instant::now() + patience }
+        Self { next: Self::SHORTEST, patience, first_pause: None }
     }
 
     pub fn time_left(&self) -> Duration {
-        self.until.saturating_duration_since(Instant::now())
+        self.patience.saturating_sub(self.first_pause.map_or(Duration::ZERO, |at| at.elapsed()))
     }
 
     /// Pauses, or returns false at once if the patience has run out.
     pub async fn pause(&mut self) -> bool {
+        self.first_pause.get_or_insert_with(Instant::now);
         if self.time_left() < self.next {
             return false;
         }
         sleep(self.next).await;
         self.next = (self.next * 2).min(Self::LONGEST);
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_first_try_that_outlasts_the_patience_is_still_repeated() {
+        let patience = Duration::from_millis(300);
+        let mut pauses = Pauses::within(patience);
+        sleep(patience).await;
+        assert!(pauses.pause().await);
+        sleep(patience).await;
+        assert!(!pauses.pause().await);
     }
 }

@@ -24,6 +24,10 @@ end $$;
 create or replace function _try_to_add_dead_letter(q queues, target queues, now bigint, job messages, is_ready boolean)
 returns text language plpgsql set lock_timeout = '100ms' as $$
 begin
+    -- Looking first spares the insert from waiting for a transaction that is only changing the job with that id.
+    if exists (select from messages where identity = job.identity and queue_id = target.id) then
+        return null;
+    end if;
     return _add_dead_letter(q, target, now, job, job.chosen_id, is_ready);
 exception when lock_not_available then
     return null;

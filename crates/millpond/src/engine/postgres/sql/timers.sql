@@ -2,7 +2,7 @@
 
 -- Waits for other brokers to finish their due work on a queue, so that a call sees what they have just done. Their
 -- transactions are short, but an application's `maintain` need not be, so this gives up after 100 ms. Finished
--- jobs have a lock of their own, so that sends and receives do not wait for their removal.
+-- jobs have a lock of their own, so that sends and receives do not wait while those are sorted out.
 create or replace function _take_turn_to_tidy(q queues, purpose text default 'tidy') returns void language plpgsql as $$
 declare
     give_up_at timestamptz := clock_timestamp() + '100 ms';
@@ -188,7 +188,10 @@ begin
     if cardinality(_past_retention(q, now, 1)) = 0 then
         return handled;
     end if;
-    perform _take_turn_to_tidy(q, 'finished');
+    -- After catching up it may have locks that sends and receives wait for, and must then wait for nobody itself.
+    if handled = 0 then
+        perform _take_turn_to_tidy(q, 'finished');
+    end if;
     over := _past_retention(q, now, 2000);
     rows := array(select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
     perform _remove_kept(q, now, rows);
