@@ -99,7 +99,7 @@ declare
     lines jsonb := _line_floors(q, now);
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
-        return '{}';
+        return '{}'::text[];
     end if;
     return array(
         select of_key from (select distinct unnest(keys) collate "C" of_key) given, lateral (
@@ -268,7 +268,7 @@ declare
     lines jsonb := _line_floors(q, now);
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
-        return '{}';
+        return '{}'::bigint[];
     end if;
     -- A duplicate will not be stored, so it takes no room in its key's line.
     if ids is not null then
