@@ -28,6 +28,8 @@ const QUICK_RECEIVE: Duration = Duration::from_secs(1);
 /// How long a success that was acked too late is remembered, in case the job's next attempt is on
 /// its way to this worker.
 const LATE_MEMORY: Duration = Duration::from_secs(10);
+/// How often leases are extended while their settlements wait for a slow batch.
+const QUEUED_INTERVAL: Duration = Duration::from_millis(250);
 
 const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 
@@ -54,6 +56,8 @@ struct WorkerLoop<'a> {
     fetching: Option<BoxFuture<'a, Result<Option<Fetched>>>>,
     fetch_began: Instant,
     settling: Option<BoxFuture<'a, Vec<PendingSettlement>>>,
+    /// When to extend the leases of `settlements`, if they are still waiting for `settling` then.
+    extend_queued_at: Option<Instant>,
     extending: FuturesUnordered<BoxFuture<'a, ExtendOutcomes>>,
     /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the
     /// next attempt of one comes to this worker, it is acked without running, with the same result.
@@ -80,6 +84,7 @@ pub async fn run(
         fetching: None,
         fetch_began: Instant::now(),
         settling: None,
+        extend_queued_at: None,
         extending: FuturesUnordered::new(),
         succeeded: HashMap::new(),
         isolation: Isolation::default(),
@@ -101,6 +106,7 @@ pub async fn run(
             () = next(&mut stop) => run.end(Ok(())),
             Some((asked, outcomes)) = run.extending.next() => run.leases.note(outcomes, asked),
             () = reach(run.leases.next_check) => {}
+            () = reach(run.extend_queued_at) => run.extend_queued(Instant::now()),
             () = reach(run.isolation.next_step()) => {}
             Some((receipt, how)) = run.deciding.next() => run.queue_settlement(receipt, how, Instant::now()),
             again = next(&mut run.settling) => run.settle_again(again),
@@ -138,6 +144,8 @@ impl WorkerLoop<'_> {
         if self.settling.is_none() && !self.settlements.is_empty() {
             self.settling = Some(config.settle(std::mem::take(&mut self.settlements)).boxed());
         }
+        self.extend_queued_at = (!self.settlements.is_empty())
+            .then(|| self.extend_queued_at.unwrap_or(now + QUEUED_INTERVAL));
         let is_idle = self.leases.len() == 0 && self.settling.is_none();
         if is_idle {
             self.isolation = Isolation::default();
@@ -254,6 +262,17 @@ impl WorkerLoop<'_> {
         let due = self.leases.check(now);
         if !due.is_empty() {
             self.extending.push(self.config.extend(due).map(move |all| (now, all)).boxed());
+        }
+    }
+
+    /// Extends the leases of the jobs whose settlements wait for the batch in flight. That takes
+    /// seconds if a transaction has locked one of its jobs, which must not cost the others theirs.
+    fn extend_queued(&mut self, now: Instant) {
+        self.extend_queued_at = None;
+        if self.extending.is_empty() {
+            let queued = self.settlements.iter();
+            let leases = queued.map(|it| (it.attempt.queue.clone(), it.receipt.clone())).collect();
+            self.extending.push(self.config.extend(leases).map(move |all| (now, all)).boxed());
         }
     }
 

@@ -55,7 +55,7 @@ macro_rules! files {
 const FUNCTIONS: &str = files!(
     "common", "tickets", "creating", "floors", "counts", "changes", "rewind", "rates", "limits", "errors",
     "stories", "late", "receipts", "bundles", "circles", "following", "packs", "dead_letters", "endings",
-    "plain_acks", "moves", "keeping", "timers", "storing", "commits", "joining", "receive", "settle", "locked",
+    "moves", "keeping", "timers", "storing", "commits", "joining", "receive", "settle", "locked",
     "queues", "reading", "bundle_calls", "capped", "catalog", "topics", "groups", "polling", "replies",
     "transfer", "arguments", "public", "vitals", "maintain", "migrating/seal"
 );
