@@ -60,9 +60,9 @@ struct Due<'a> {
 /// What a schedule is about to do.
 struct Run<'a> {
     due: Due<'a>,
-    /// Whether it sends its job, and does not skip this run.
+    /// Whether the schedule sends its job. If not, it skips this run.
     sends: bool,
-    /// Its progress afterwards, with [`NEW_ID`] for the job's id.
+    /// The schedule's progress after this run, with [`NEW_ID`] in place of the new job's id.
     progress: Progress,
 }
 
