@@ -261,7 +261,8 @@ async fn maintenance_goes_on_past_a_queue_whose_work_is_locked() {
     sql(&client, &format!("{finish}; select millpond.maintain()")).await;
     sql(&locker, "begin; select from millpond.keeping for update").await;
     sql(&client, &format!("{finish}; select millpond.publish('t', '')")).await;
-    sql(&client, "select millpond._call_maintain(1)").await;
+    // A step that runs out of time leaves the other visits to the next.
+    while sql(&client, "select has_more::text from millpond._call_maintain(1)").await == ["true"] {}
     assert_eq!(sql(&client, "select count(*) from millpond.events").await, ["1"]);
 }
 
