@@ -3,7 +3,7 @@
 #
 #   bench/postgres.sh [PART]...      RUN_SECONDS (2) and ROUNDS (3) set the length. Linux only.
 #
-#   pgmq      beside pgmq, which takes 5 minutes
+#   pgmq      beside pgmq, which takes 10 minutes
 #   costs     the CPU time of a job, as backlogs grow and transactions stall, which takes 12
 #   stalls    a mixed load on three servers, which takes MINUTES (20)
 #
@@ -99,9 +99,9 @@ pgmq() {
             beside_pgmq "SQL, singly, 8 clients" 1 8 "$seconds"
             beside_pgmq "SQL, batches of 100, 4 clients" 100 4 "$seconds"
             through_a_server
+            beside_pgmq "for 20 s: singly" 1 8 20
+            beside_pgmq "for 20 s: batches of 100" 100 4 20
         done
-        beside_pgmq "for 20 s: singly" 1 8 20
-        beside_pgmq "for 20 s: batches of 100" 100 4 20
         start_over pgmq
     } | tabulate "$compare"
 }

@@ -6,14 +6,6 @@ use millpond::*;
 use super::transactions::broker_and_client;
 use super::*;
 
-/// Returns a database that has no broker, and a session that can call the schema's own functions.
-async fn inside() -> (Database, Client) {
-    let database = migrated().await;
-    let client = connect(&database.url).await;
-    sql(&client, "set search_path = millpond").await;
-    (database, client)
-}
-
 /// Returns how many rows and index entries a statement reads, dead ones included.
 async fn rows_read(client: &Client, statement: &str) -> u64 {
     counted(client, "tuples_returned", statement).await
@@ -192,6 +184,46 @@ async fn a_busy_key_reads_neither_its_finished_jobs_nor_its_backlog() {
         sql(&stalled, "commit").await;
         assert_eq!(sql(&client, "select body from receive('jobs')").await, ["stalled"]);
     }
+}
+
+#[tokio::test]
+async fn hundreds_of_busy_keys_do_not_read_their_finished_jobs() {
+    let (database, client) = inside().await;
+    let stalled = connect(&database.url).await;
+    sql(&stalled, "begin; select millpond.send('other', '')").await;
+    database.set_clock_ahead_by(1000);
+    let work = |hundred: usize| {
+        format!(
+            "select count(*) from send_batch('jobs', array_fill(''::text, '{{100}}'),
+                keys => array(select '{hundred} ' || generate_series(1, 100)));
+            select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 100)"
+        )
+    };
+    let mut most = 0;
+    for round in 0..300 {
+        most = most.max(rows_read(&client, &work(round % 3)).await);
+    }
+    assert!(most < 30_000, "a hundred jobs read {most} rows");
+}
+
+#[tokio::test]
+async fn a_queues_concurrency_holds_beside_a_stalled_send_and_reads_no_finished_jobs() {
+    let (database, client) = inside().await;
+    let stalled = connect(&database.url).await;
+    sql(&client, "update defaults set concurrency = 1000; select receive('jobs')").await;
+    sql(&stalled, "begin; select millpond.send('other', '')").await;
+    database.set_clock_ahead_by(1000);
+    sql(&client, "select count(*) from send_batch('jobs', array_fill(''::text, '{9000}'))").await;
+    for _ in 0..6 {
+        sql(&client, "select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 1000)")
+            .await;
+    }
+    assert_eq!(sql(&client, "select count(*) from receive('jobs', 999)").await, ["999"]);
+    let read =
+        rows_read(&client, "select _room(_queue('jobs'), _floors(_id_of('jobs'), _now()), _now())")
+            .await;
+    assert!(read < 200, "it read {read} rows");
+    assert_eq!(sql(&client, "select count(*) from receive('jobs', 999)").await, ["1"]);
 }
 
 #[tokio::test]

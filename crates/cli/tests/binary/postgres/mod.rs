@@ -5,6 +5,7 @@ mod bundles;
 mod connections;
 mod costs;
 mod deployments;
+mod fast_paths;
 mod fleet;
 mod keeping;
 mod like_psql;
@@ -35,6 +36,14 @@ fn apply(url: &str, script: &str) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, script).unwrap();
     millpond_testing::psql(url, &[&format!("\\include {}", file.path().display())])
+}
+
+/// Returns a database that has no broker, and a session that can call the schema's own functions.
+async fn inside() -> (Database, Client) {
+    let database = migrated().await;
+    let client = connect(&database.url).await;
+    sql(&client, "set search_path = millpond").await;
+    (database, client)
 }
 
 /// Returns a new database that has the schema, and no broker.

@@ -7,7 +7,8 @@
 -- The rows are indexed by their transactions, and `change_mark` says which transactions can still have any. So nobody
 -- reads past the deleted ones, even while an open transaction keeps them from being vacuumed.
 
--- Notes that a queue or a topic has changed, and what that has added to the queue's counts.
+-- Notes that a queue or a topic has changed, and what that has added to the queue's counts. The paths that every job
+-- takes insert the row themselves, which costs a third less.
 create or replace function _note_change(id bigint, scheduled bigint default 0, ready bigint default 0,
     leased bigint default 0, dead bigint default 0) returns void language plpgsql as $$
 begin

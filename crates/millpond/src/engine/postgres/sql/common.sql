@@ -44,7 +44,7 @@ create or replace function _from_hex(digits text) returns bigint language sql im
 -- Returns a random number for a lease's token or a group's epoch. Unlike a sequence's, it is not issued twice after a
 -- failover to a standby that lags.
 create or replace function _random() returns bigint language sql
-    return _from_hex(encode(substr(uuid_send(gen_random_uuid()), 9), 'hex'));
+    return uuid_hash_extended(gen_random_uuid(), 0);
 
 -- Returns the id of a queue or a topic, which is a hash of its name.
 create or replace function _id_of(name text) returns bigint language sql stable

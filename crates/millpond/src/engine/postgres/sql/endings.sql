@@ -164,47 +164,40 @@ begin
     return true;
 end $$;
 
--- Makes leased jobs done, unless their `tokens` or their `result` have changed since they were found to be plain. Returns
--- what `_ack_batch_plainly` needs of each.
-create or replace function _finish_in_place(now bigint, rows tid[], tokens bigint[], receipts text[], inout results text[],
-    out acked text[], out ages bigint[], out extras jsonb[], out keys text[]) language plpgsql as $$
+-- Acks all these jobs in the order given, or none if any is not plain or is given twice. Returns what `_ack_batch_plainly`
+-- needs of them. Jobs that fit go into a pack (see `packs.sql`).
+create or replace function _ack_in_order(q queues, now bigint, rows tid[], receipts text[], results text[], expected integer,
+    out acked text[], out ages bigint[], out keys text[], out extras jsonb[], out extras_results text[])
+language plpgsql as $$
+declare
+    is_kept boolean := not _keeps_none(q);
+    may_pack boolean := is_kept and q.keep_finished = 0 and results is null and expected > 1;
+    jobs messages[];
+    bytes bigint;
 begin
-    with finished as (
+    select array_agg(receipt), array_agg(age), array_agg(key) filter (where key is not null),
+        array_agg(extra) filter (where extra is not null), array_agg(result) filter (where extra is not null),
+        array_agg(job) filter (where size is not null), sum(size)
+    into acked, ages, keys, extras, extras_results, jobs, bytes from (
+        select given.*, now - m.leased_at age, m.key, m.extra,
+            case when may_pack then _packed(m, now, nextval('tickets')) end job,
+            case when may_pack and _fits_pack(m) then _packed_size(m) end size
+        from (select unnest(rows) as row, unnest(receipts) receipt, unnest(results) result) given
+            join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, q.id, now, is_kept)
+        -- A job that can be replaced has a row in `replaceable` too.
+        where (m.extra ? 'since') is not true for update of m
+    ) plain having count(*) = expected and count(distinct row) = expected;
+    if not found then
+        return;
+    elsif cardinality(jobs) = expected then
+        insert into packs values (q.id, now, currval('tickets'), expected, bytes, jobs);
+    elsif is_kept then
         update messages m set state = 'done', at = now, ticket = nextval('tickets'), place = null, token = null,
             first_end = null, result = nullif(given.result, 'null')
-        from (select unnest(rows) as row, unnest(tokens) token, unnest(receipts) receipt, unnest(results) result) given
-        where m.ctid = given.row and m.token = given.token and m.result is null
-        returning given.receipt, now - m.leased_at age, m.extra, m.result, m.key
-    )
-    select array_agg(receipt), array_agg(age), array_agg(extra) filter (where extra is not null),
-        array_agg(result) filter (where extra is not null), array_agg(key) filter (where key is not null)
-    into acked, ages, extras, results, keys from finished;
-end $$;
-
--- Does the same as `_finish_in_place` for jobs without results, but deletes them. If they are kept, it moves them into a
--- pack (see `packs.sql`).
-create or replace function _finish_by_deleting(of_queue bigint, now bigint, rows tid[], tokens bigint[], receipts text[],
-    is_kept boolean, out acked text[], out ages bigint[], out extras jsonb[], out keys text[]) language plpgsql as $$
-begin
-    with finished as (
-        delete from messages m using (select unnest(rows) as row, unnest(tokens) token, unnest(receipts) receipt) given
-        where m.ctid = given.row and m.token = given.token and m.result is null
-        returning given.receipt, now - m.leased_at age, m.extra, m.key,
-            64 + octet_length(m.body) + coalesce(octet_length(m.headers), 0) bytes, case when is_kept then
-                row(m.queue_id, nextval('tickets'), null, now, null, m.created_at, m.expires_at, m.max_attempts, m.lease,
-                    m.leased_at, m.lease_length, null, m.identity, 'done', null, m.priority, m.attempts, m.extensions,
-                    m.has_lapsed, m.was_released, m.is_text, null, m.key, m.worker, null, m.content_type, m.headers,
-                    m.body, m.ready_at, m.extra, null, m.schema_serial, m.wait_length, null, m.timeout, null, null,
-                    null)::messages end job
-    ), gathered as (
-        select array_agg(receipt) receipts, array_agg(age) ages, array_agg(extra) filter (where extra is not null) extras,
-            array_agg(key) filter (where key is not null) keys, count(*), sum(bytes) bytes, array_agg(job) jobs
-        from finished
-    ), packed as (
-        insert into packs select of_queue, now, currval('tickets'), count, bytes, jobs from gathered
-        where is_kept and count > 0
-    )
-    select gathered.receipts, gathered.ages, gathered.extras, gathered.keys into acked, ages, extras, keys from gathered;
+        from (select unnest(rows) as row, unnest(results) result) given where m.ctid = given.row;
+        return;
+    end if;
+    delete from messages where ctid = any(rows);
 end $$;
 
 -- Acks the messages whose rows only have to be changed or deleted, and tells their keys and their bundles. Returns their
@@ -214,22 +207,16 @@ create or replace function _ack_batch_plainly(queue text, receipts text[], resul
     out ages bigint[], out has_keys boolean) language plpgsql as $$
 declare
     now bigint := _now();
+    rows tid[] := _rows_of(receipts);
     q queues;
-    is_kept boolean;
-    is_deleted boolean;
-    rows tid[];
-    tokens bigint[];
-    plain text[];
     extras jsonb[];
-    keys text[];
     rest record;
 begin
     select * into q from queues where name = queue;
-    is_kept := not _keeps_none(q);
-    if not is_kept and results is null then
+    has_keys := false;
+    if _keeps_none(q) and results is null then
         with deleted as (
-            delete from messages m
-            using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
+            delete from messages m using (select unnest(rows) as row, unnest(receipts) receipt) given
             where m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, q.id, now) and m.key is null
             returning given.receipt, now - m.leased_at age, m.extra
         )
@@ -238,34 +225,20 @@ begin
     end if;
     acked := coalesce(acked, '{}');
 
-    if cardinality(acked) < cardinality(receipts) and (is_kept or results is null) then
-        select array_agg(m.ctid), array_agg(m.token), array_agg(given.receipt),
-            array_agg(given.result) filter (where results is not null),
-            not is_kept or (q.keep_finished = 0 and results is null and count(*) > 1 and bool_and(_fits_pack(m)))
-        into rows, tokens, plain, results, is_deleted from (
-            select *, _row_of(receipt) as row from (select unnest(receipts) receipt, unnest(results) result) listed offset 0
-        ) given join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, q.id, now, is_kept)
-        -- A job that can be replaced has a row in `replaceable` too.
-        where (m.extra ? 'since') is not true;
+    if cardinality(acked) < cardinality(receipts) and (results is null or not _keeps_none(q)) then
+        rest := _ack_in_order(q, now, rows, receipts, results, cardinality(receipts) - cardinality(acked));
+        acked := acked || rest.acked;
+        ages := ages || rest.ages;
+        extras := extras || rest.extras;
+        results := rest.extras_results;
+        has_keys := rest.keys is not null;
     end if;
-    if cardinality(acked) + cardinality(rows) = cardinality(receipts) then
-        if is_deleted then
-            rest := _finish_by_deleting(q.id, now, rows, tokens, plain, is_kept);
-            acked := acked || rest.acked;
-            ages := ages || rest.ages;
-            extras := extras || rest.extras;
-            keys := rest.keys;
-        else
-            select * into results, acked, ages, extras, keys from _finish_in_place(now, rows, tokens, plain, results);
-        end if;
-    end if;
-    has_keys := keys is not null;
 
     if cardinality(acked) > 0 then
         insert into changes (id, leased) values (q.id, -cardinality(acked));
     end if;
     if has_keys then
-        perform _note_keys(q, _begin(), keys);
+        perform _note_keys(q, _begin(), rest.keys);
     end if;
     if extras is not null then
         perform _tell_bundles('done', extras, results);

@@ -2,7 +2,7 @@
 --
 -- An index keeps the entries of finished messages until a vacuum, and keeps them all while an old snapshot is open. So
 -- scans start at a floor, below which nothing waits and nothing ever will. A queue has one floor that is a time, and
--- one that is a ticket (a sequence number) for each lane (a priority). The lines of its busiest keys get one too.
+-- one that is a ticket (a sequence number) for each lane (a priority). The lines of its busy keys get one too.
 --
 -- A transaction that commits late could add a row below a floor. To prevent that, each writer first pins the present
 -- ticket and time, as shared advisory locks, and floors are not raised past a pin.
@@ -171,23 +171,19 @@ begin
     return raised;
 end $$;
 
--- Returns floors for the lines of up to 100 keys: the `busy` ones, and then those that had one. Each leaves some room
--- below its line, where a lease that is resumed late rejoins.
+-- Returns the `lines` of `f` with new floors for the `busy` keys. Each leaves some room below its line, where a lease that
+-- is resumed late rejoins. Every call on keys reads them all, so past some thousands of keys they start again.
 create or replace function _raised_lines(f floors, busy text[], pinned_ticket bigint) returns jsonb language plpgsql as $$
 begin
-    return (
-        select jsonb_object_agg(of_key, greatest(old, least(pinned_ticket, (
+    return case when pg_column_size(f.lines) < 131072 then f.lines else '{}' end || (
+        select coalesce(jsonb_object_agg(of_key, greatest(old, least(pinned_ticket, (
             select place from messages where queue_id = f.queue_id and key = of_key and place >= old and state <> 'held'
             order by place limit 1
         ), (
             select place from messages where queue_id = f.queue_id and key = of_key and place >= old and state = 'held'
             order by place limit 1
-        )) - 32))
-        from (
-            select of_key, _line_floor(f.lines, of_key) old
-            from (select unnest(busy), 0 union all select jsonb_object_keys(f.lines), 1) known(of_key, rank)
-            where of_key is not null group by of_key order by min(rank), 2 desc limit 100
-        ) chosen);
+        )) - 32)), '{}')
+        from (select distinct unnest(array_remove(busy, null)) of_key) given, _line_floor(f.lines, of_key) old);
 end $$;
 
 -- Raises floors as far as the pins and the waiting messages allow, and then adds rows that ignore stalled transactions.

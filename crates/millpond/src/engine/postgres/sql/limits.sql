@@ -16,6 +16,13 @@ begin
     perform _lock('gate', q.id);
 end $$;
 
+-- Records that this transaction has the queue's gate, and has read these settings since it took that.
+create or replace function _remember_gate(q queues) returns text language sql
+    return set_config('millpond.gate', q.id || ' ' || q.revision, true);
+
+create or replace function _has_remembered_gate(q queues) returns boolean language sql stable
+    return coalesce(current_setting('millpond.gate', true) = q.id || ' ' || q.revision, false);
+
 -- Leaves a note in `turns` for each of `keys`, since its first held message may now have its turn.
 create or replace function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
 begin
@@ -95,12 +102,13 @@ end $$;
 -- limits have changed. The caller must have the queue's gate.
 create or replace function _doubtful_keys(q queues, keys text[], now bigint) returns text[] language plpgsql as $$
 declare
-    -- Floors from before the wait for the gate could ignore a transaction that has since committed a job of these keys.
-    lines jsonb := _line_floors(q, now);
+    lines jsonb;
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
         return '{}'::text[];
     end if;
+    -- Floors from before the wait for the gate could ignore a transaction that has since committed a job of these keys.
+    lines := _line_floors(q, now);
     return array(
         select of_key from (select distinct unnest(keys) collate "C" of_key) given, lateral (
             select count(*) count, count(lane) offered, max(place) last from messages
@@ -143,6 +151,7 @@ begin
     with next as materialized (
         select of_key, held.row, nth, offered, nth > rate_room lacks_rate, locked.ctid is null has_to_wait, n
         from (
+                -- Many keys have no held message, and this spares them the rest.
                 select of_key, n, first_held from unnest(keys) with ordinality given(of_key, n), lateral (
                     select place first_held from messages
                     where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state = 'held'
@@ -265,11 +274,12 @@ language plpgsql as $$
 declare
     held bigint[];
     held_keys text[];
-    lines jsonb := _line_floors(q, now);
+    lines jsonb;
 begin
     if q.key_concurrency is null and q.key_rate_limit is null then
         return '{}'::bigint[];
     end if;
+    lines := _line_floors(q, now);
     -- A duplicate will not be stored, so it takes no room in its key's line.
     if ids is not null then
         keys := array(
@@ -299,6 +309,9 @@ begin
             ) numbered
         ) firsts
     ) judged where nth > room;
-    perform _recheck_keys(q, now, held_keys);
+    -- While this transaction has the gate, the notes of those that make room wait for it. Only a rate needs one more.
+    if q.key_rate_limit is not null or not _has_remembered_gate(q) then
+        perform _recheck_keys(q, now, held_keys);
+    end if;
     return held;
 end $$;

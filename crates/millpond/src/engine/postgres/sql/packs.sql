@@ -11,6 +11,17 @@ create or replace function _fits_pack(m messages) returns boolean language sql s
     return m.chosen_id is null and m.story is null and m.last_error is null and m.progress is null
         and octet_length(m.body) + coalesce(octet_length(m.headers), 0) + coalesce(pg_column_size(m.extra), 0) <= 2048;
 
+-- Returns a leased job that `_fits_pack` as it is once it is done.
+create or replace function _packed(m messages, now bigint, new_ticket bigint) returns messages language sql immutable
+    return row(m.queue_id, new_ticket, null, now, null, m.created_at, m.expires_at, m.max_attempts, m.lease, m.leased_at,
+        m.lease_length, null, m.identity, 'done', null, m.priority, m.attempts, m.extensions, m.has_lapsed, m.was_released,
+        m.is_text, null, m.key, m.worker, null, m.content_type, m.headers, m.body, m.ready_at, m.extra, null,
+        m.schema_serial, m.wait_length, null, m.timeout, null, null, null)::messages;
+
+-- Returns how many bytes such a job counts for among those that `keep_last` keeps.
+create or replace function _packed_size(m messages) returns integer language sql immutable
+    return 64 + octet_length(m.body) + coalesce(octet_length(m.headers), 0);
+
 create or replace function _has_packs(q queues) returns boolean language plpgsql as $$
 begin
     perform from packs where queue_id = q.id order by at desc, ticket desc limit 1;

@@ -16,7 +16,7 @@ begin
         and priority = 0 and not (notify or after_any or replace) and pg_typeof(body) <> 'bytea'::regtype
         and _is_built_in(pg_typeof(body))
     then
-        stored := (_store_plainly(queue, array[body::text], _type_of(pg_typeof(body))))[1];
+        stored := _store_one_plainly(queue, body::text, _type_of(pg_typeof(body)));
         if stored is not null then
             return stored;
         end if;
@@ -92,18 +92,31 @@ returns table (id text, receipt text, body text, body_bytes bytea, attempt integ
     key text, priority integer, content_type text, headers json, last_error text, created_at timestamptz,
     lease_length interval, lease_expires_at timestamptz)
 language plpgsql security definer as $$
+declare
+    length bigint := case when lease is not null then _millis('lease', lease, false) end;
+    claim record;
 begin
     if max is null or max not between 1 and 10000 then
         perform _fail(400, format('`max` is %s; use 1 to 10000', coalesce(max::text, 'null')));
     elsif worker is not null then
         perform _check_name('worker name', worker);
     end if;
+    claim := _claim(queue, true, max, '{1}', false);
+    if claim.rows is null then
+        return;
+    end if;
+    -- This leases as `_receive` does. Going through that function's wider rows would make a receive a tenth slower.
     return query
-    select m.id, m.receipt, case when m.is_text then convert_from(m.body, 'UTF8') end, m.body, m.attempts,
-        coalesce(m.max_attempts, -1), m.key, m.priority, m.content_type, coalesce(m.headers, '{}')::json,
-        m.last_error, _time(m.created_at), m.lease * interval '1 millisecond', _time(m.at)
-    from _receive(queue, true, max, case when lease is not null then _millis('lease', lease, false) end,
-        '{1}', array[worker], false) m;
+    update messages m set state = 'leased', lane = null, token = claim.token, leased_at = claim.now,
+        lease_length = _limit(coalesce(length, m.lease), claim.lease),
+        at = _lease_end(claim.now, _limit(coalesce(length, m.lease), claim.lease), _limit(m.timeout, claim.timeout)),
+        attempts = m.attempts + 1, extensions = 0, lapsed_token = null, worker = receive.worker
+    from (select unnest(claim.rows) as row) given where m.ctid = given.row
+    returning coalesce(m.chosen_id, m.identity::text), _receipt(m.identity, m.token, m.ctid),
+        case when m.is_text then convert_from(m.body, 'UTF8') end, m.body, m.attempts,
+        coalesce(m.max_attempts, claim.max_attempts, -1), m.key, m.priority, m.content_type,
+        coalesce(m.headers::json, '{}'), m.last_error, _time(m.created_at), m.lease_length * interval '1 millisecond',
+        _time(m.at);
 end $$;
 
 create or replace function ack(queue text, receipt text, late boolean default false, result jsonb default null)

@@ -15,11 +15,21 @@ begin
     from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
 end $$;
 
--- Returns where a message's row was when the receipt was issued, or null if the receipt does not end in a position.
+-- Returns the position that ends a receipt, given its digits as bits.
+create or replace function _position_in(bits varbit) returns tid language sql stable
+    return row(substring(bits from 193 for 32)::bigint, substring(bits from 225 for 16)::integer)::text::tid;
+
+-- Returns where a message's row was when the receipt was issued, or null if the receipt is malformed.
 create or replace function _row_of(receipt text) returns tid language sql stable
-    return case when octet_length(receipt) = 60 and ltrim(substr(convert_to(receipt, 'UTF8'), 49), '0123456789abcdef') = ''
-        then ('(' || ('x' || right(receipt, 12))::bit(32)::bigint || ','
-            || ('x' || right(receipt, 4))::bit(16)::integer || ')')::tid end;
+    return case when _is_hex(receipt, 60) then _position_in(('x' || receipt)::varbit) end;
+
+-- Returns `_row_of` each receipt, or null if any is not hex. Catching that costs a batch less than checking each.
+create or replace function _rows_of(receipts text[]) returns tid[] language plpgsql as $$
+begin
+    return array(select _position_in(bits) from (select ('x' || unnest(receipts))::varbit bits offset 0) given);
+exception when invalid_text_representation then
+    return null;
+end $$;
 
 -- Returns the identity of the message that an id or a receipt names, or null for a malformed receipt.
 create or replace function _claimed_identity(claim text, is_id boolean) returns uuid language sql stable

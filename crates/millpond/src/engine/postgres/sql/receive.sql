@@ -7,11 +7,18 @@ declare
 begin
     if q.concurrency is null or room = 0 then
         return room;
+    elsif f.ignored is not null then
+        -- A stalled transaction keeps the entries of all the leases that have ended early, and they lie above the floor.
+        return least(room, greatest(q.concurrency - (select leased from _counts_of(array[q.id])), 0));
     end if;
     return least(room, q.concurrency - (select count(*) from (
         select from messages where queue_id = q.id and state = 'leased' and at >= f.at limit q.concurrency
     ) leased));
 end $$;
+
+-- Returns whether a receive's scans took so much `_effort` for the messages they found that the floors should be raised.
+create or replace function _is_costly(effort bigint, found_count integer) returns boolean language sql immutable
+    return effort - 2 * found_count > 600;
 
 -- Locks the messages that a receive is to get, within the limits of the queue and its keys. It first does the queue's
 -- work that is due. If the scan was costly, it raises the floors, the points where later scans start.
@@ -57,7 +64,10 @@ begin
         handled := 0;
         if _next_event(f, now) is not null then
             now := _begin();
+            -- The pages that this work writes would count as effort, though no floor could spare them.
+            effort := effort - _effort();
             handled := _catch_up(q, f, now, is_broker, true);
+            effort := effort + _effort();
         end if;
         exit when q.paused;
         if is_limited then
@@ -72,7 +82,7 @@ begin
                 scan_length := least(wanted - cardinality(rows), greatest(cardinality(rows), 200));
                 select array_agg(ctid) rows, array_agg(lane) lanes, array_agg(ticket) tickets, array_agg(key) keys,
                     array_agg(place) places, array_agg(has_lapsed) are_suspects, array_agg(size) sizes, count(*) count,
-                    count(key) > 0 has_keys
+                    count(key) > 0 has_keys, bool_or(has_lapsed) has_suspects, sum(size) bytes
                 into scan from (
                     select ctid, lane, ticket, key, place, has_lapsed, octet_length(body) size from messages
                     where queue_id = q.id and (lane, ticket) >= (from_lane, from_ticket)
@@ -88,6 +98,15 @@ begin
                 end if;
                 -- Each scan has a newer snapshot, in which a key may have more ready messages, so check keys anew.
                 doubtful := case when scan.has_keys then _doubtful_keys(q, scan.keys, now) end;
+                -- Mostly one scan has all that is wanted, and no message needs a look of its own.
+                if seat = 1 and scan.count = wanted and scan.bytes <= _most_batch_bytes() and not scan.has_suspects
+                    and coalesce(cardinality(doubtful), 0) = 0
+                then
+                    rows := scan.rows;
+                    seated := rows;
+                    keys := scan.keys;
+                    exit parts;
+                end if;
                 for m in
                     select *, key in (select unnest(doubtful)) is_doubtful
                     from unnest(scan.rows, scan.keys, scan.places, scan.are_suspects, scan.sizes)
@@ -125,7 +144,7 @@ begin
     line_effort := _line_effort() - line_effort - 300 - 10 * cardinality(rows);
     if has_gate and line_effort > 0 and line_effort > 100 * (select count(distinct key) from unnest(keys) key) then
         perform _raise_floors(f, lanes, keys);
-    elsif _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
+    elsif _is_costly(_effort() - effort, cardinality(rows)) or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
     return seated;
@@ -148,96 +167,106 @@ begin
     return coalesce(is_suspect, false);
 end $$;
 
--- Leases up to `wanted` messages. Receives that share the call each begin at one of `firsts`: the message at position n
--- goes to the last of `workers` whose entry in `firsts` is n or less. `if_endless` replaces a lease that has no limit.
-create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
-    workers text[], is_broker boolean, if_endless bigint default null) returns setof _message language plpgsql as $$
+-- Locks the messages that a receive is to get, and returns their `rows` as `_choose` does, or null if there are none. The
+-- caller has to lease them all, from `now` on, since they are counted as leased. The other results are the queue's settings.
+create or replace function _claim(queue text, creates boolean, wanted bigint, firsts integer[], is_broker boolean,
+    out rows tid[], out now bigint, out token bigint, out lease bigint, out max_attempts bigint, out timeout bigint,
+    out has_concurrency boolean) language plpgsql as $$
 declare
-    now bigint := _now();
-    new_token bigint;
-    may_be_plain boolean := true;
-    rows tid[];
     of_queue bigint;
     count integer;
-    default_lease bigint;
-    default_attempts bigint;
-    longest bigint;
-    has_concurrency boolean := false;
+    -- A random few do the chores of the slower path: they raise the floors if their scans are costly, and review followers.
+    effort bigint := case when random() * 1000 < wanted + 20 then _effort() end;
+    may_be_plain boolean := case when wanted > 200 then not _is_suspect_next(queue) else true end;
     q queues;
 begin
-    if wanted > 200 then
-        may_be_plain := not _is_suspect_next(queue);
-    end if;
-    -- Most receives find no due work, key or limit, and this one statement both checks that and locks their rows. A
-    -- random few use `_choose` regardless, since only that moves the scans' starting points (floors) forward.
-    select next.rows, plain.id, plain.lease, plain.max_attempts, plain.timeout
-    into rows, of_queue, default_lease, default_attempts, longest
+    now := _now();
+    -- Most receives find no due work, key or limit, and this one statement both checks that and locks their rows. It gives
+    -- a null for a message that needs more.
+    select plain.id, plain.lease, plain.max_attempts, plain.timeout, false, array(
+        select ready.row from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
+            select case when key is null and not has_lapsed and coalesce(expires_at > now, true)
+                and octet_length(body) * wanted <= _most_batch_bytes() then ctid end as row
+            from messages where queue_id = plain.id
+                and (lane, ticket) >= ((coalesce(f.lanes, _all_lanes()))[part], coalesce(f.tickets[part], 0))
+                and lane < coalesce(f.lanes[part + 1], 1)
+            order by lane, ticket for update skip locked
+        ) ready limit wanted)
+    into of_queue, lease, max_attempts, timeout, has_concurrency, rows
     from queues plain left join lateral (
-            select at, scanned_at, lanes, tickets from floors
-            where queue_id = plain.id and (ignored is null or _are_open(ignored)) order by serial desc limit 1
-        ) f on true,
-        lateral (
-            select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
-                select ready.* from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
-                    select ctid, key is null and not has_lapsed and coalesce(expires_at > now, true)
-                        and octet_length(body) * wanted <= _most_batch_bytes() is_plain
-                    from messages where queue_id = plain.id
-                        and (lane, ticket) >= ((coalesce(f.lanes, _all_lanes()))[part], coalesce(f.tickets[part], 0))
-                        and lane < coalesce(f.lanes[part + 1], 1)
-                    order by lane, ticket for update skip locked
-                ) ready limit wanted
-            ) picked
-        ) next
-    where may_be_plain and plain.name = queue
-        and not plain.paused and plain.concurrency is null and plain.rate_limit is null
+        select at, scanned_at, lanes, tickets from floors
+        where queue_id = plain.id and (ignored is null or _are_open(ignored)) order by serial desc limit 1
+    ) f on true
+    where may_be_plain and plain.name = queue and not plain.paused and coalesce(plain.concurrency, plain.rate_limit) is null
         and coalesce(_are_fresh(f.at, f.scanned_at, now), true)
-        -- An application that finds nothing goes on, to look for followers that it can let go.
-        and coalesce(next.is_plain, is_broker) and random() * 1000 > coalesce(cardinality(next.rows), 0) + 20
         -- With `state in (…)`, the planner would scan the whole index and filter it.
-        and not exists (select from (select unnest('{leased,scheduled}'::state[]) state) timed, lateral (
-            select from messages where queue_id = plain.id and state = timed.state
-                and at between coalesce(f.at, 0) and now offset 0) due)
-        and not exists (select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now offset 0);
-    if not found then
+        and not exists (
+            select from (select unnest('{leased,scheduled}'::state[]) state) timed, lateral (
+                select from messages where queue_id = plain.id and state = timed.state
+                    and at between coalesce(f.at, 0) and now offset 0) due
+            union all
+            select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now);
+    count := cardinality(rows);
+
+    -- An application that finds nothing goes on too, to look for followers that it can let go.
+    if not found or array_position(rows, null) is not null or not (count > 0 or is_broker) then
         q := _queue(queue, creates);
         if not is_broker then
             perform _review_for_queue(q);
         end if;
         rows := _choose(q, wanted, is_broker, firsts);
-        if cardinality(rows) = 0 then
-            return;
-        end if;
+        count := cardinality(array_remove(rows, null));
         of_queue := q.id;
-        default_lease := q.lease;
-        default_attempts := q.max_attempts;
-        longest := q.timeout;
+        lease := q.lease;
+        max_attempts := q.max_attempts;
+        timeout := q.timeout;
         has_concurrency := q.concurrency is not null;
-    elsif rows is null then
+    elsif effort is not null then
+        perform _raise_floors(_floors(of_queue, now), array(select lane from messages where ctid = any(rows)))
+        where _is_costly(_effort() - effort, count);
+        perform _review_for_queue(_queue(queue)) where not is_broker;
+    end if;
+    if count = 0 then
+        rows := null;
         return;
     end if;
     -- Only now does it pin, since a pin would hold the floors back in a transaction that has found nothing and idles.
     now := _begin();
-    new_token := _random();
+    token := _random();
     if coalesce(q.rate_limit, q.key_rate_limit) is not null then
         perform _count_deliveries(q, now, array_remove(rows, null));
     end if;
+    insert into changes (id, ready, leased) values (of_queue, -count, count);
+end $$;
 
+-- Returns when an attempt that begins `now` loses its lease.
+create or replace function _lease_end(now bigint, length bigint, timeout bigint) returns bigint language sql immutable
+    return now + least(length, timeout, _never() - now);
+
+-- Leases up to `wanted` messages. Receives that share the call each begin at one of `firsts`: the message at position n
+-- goes to the last of `workers` whose entry in `firsts` is n or less. `if_endless` replaces a lease that has no limit.
+create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
+    workers text[], is_broker boolean, if_endless bigint default null) returns setof _message language plpgsql as $$
+declare
+    claim record := _claim(queue, creates, wanted, firsts, is_broker);
+begin
+    if claim.rows is null then
+        return;
+    end if;
     return query
-    update messages m set state = 'leased', lane = null, token = new_token, leased_at = now,
-        lease_length = coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
-        at = now + least(coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
-            _limit(m.timeout, longest), _never() - now),
+    update messages m set state = 'leased', lane = null, token = claim.token, leased_at = claim.now,
+        lease_length = coalesce(_limit(coalesce(length, m.lease), claim.lease), if_endless),
+        at = _lease_end(claim.now, coalesce(_limit(coalesce(length, m.lease), claim.lease), if_endless),
+            _limit(m.timeout, claim.timeout)),
         attempts = m.attempts + 1, extensions = 0, lapsed_token = null,
         worker = workers[width_bucket(given.n, firsts)]
-    from (select unnest(rows) as row, generate_series(1, cardinality(rows)) n) given where m.ctid = given.row
+    from (select unnest(claim.rows) as row, generate_series(1, cardinality(claim.rows)) n) given where m.ctid = given.row
     returning coalesce(m.chosen_id, m.identity::text), 'leased'::text, m.body, m.is_text, m.content_type,
-        m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),
-        m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, now, 0,
-        m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at),
-        m.has_lapsed, abs(m.schema_serial), _limit(m.timeout, longest), has_concurrency, m.extra::text, null::text,
-        null::text, null::text;
-    get diagnostics count = row_count;
-    insert into changes (id, ready, leased) values (of_queue, -count, count);
+        m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, claim.max_attempts),
+        m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, m.leased_at, 0,
+        m.was_released, _receipt(m.identity, m.token, m.ctid), m.leased_at - coalesce(m.ready_at, m.created_at),
+        m.has_lapsed, abs(m.schema_serial), _limit(m.timeout, claim.timeout), claim.has_concurrency, m.extra::text,
+        null::text, null::text, null::text;
 end $$;
 
 -- Receives for a broker.

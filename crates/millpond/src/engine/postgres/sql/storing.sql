@@ -5,8 +5,14 @@ create or replace function _id_prefix(now bigint) returns text language sql
     return left(overlay(gen_random_uuid()::text
         placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
 
+-- Returns a queue's id if it exists, has no schema, and allows bodies of this size. It is inlined.
+create or replace function _plain_target(queue text, body_bytes integer) returns setof bigint language sql stable as $$
+    select id from queues, policy where name = queue and schema is null and is_the_only_row
+        and body_bytes <= max_message_size and coalesce(queue = any(allowed_queues), true)
+$$;
+
 -- The fast path of a send: stores text bodies that have no options, and returns their ids. Returns null, and stores
--- nothing, unless one query shows that the queue exists, has no schema, and allows the send.
+-- nothing, unless the queue is a `_plain_target`.
 create or replace function _store_plainly(queue text, bodies text[], content_type text) returns text[]
 language plpgsql as $$
 declare
@@ -15,9 +21,7 @@ declare
     of_queue bigint;
     ids text[];
 begin
-    select id into of_queue from queues, policy
-    where name = queue and schema is null and is_the_only_row and pg_column_size(bodies) <= max_message_size
-        and coalesce(queue = any(allowed_queues), true) and array_position(bodies, null) is null;
+    select * into of_queue from _plain_target(queue, pg_column_size(bodies)) where array_position(bodies, null) is null;
     if not found then
         return null;
     end if;
@@ -29,6 +33,23 @@ begin
         _store_plainly.content_type, convert_to(unnest(bodies), 'UTF8');
     insert into changes (id, ready) values (of_queue, cardinality(bodies));
     return ids;
+end $$;
+
+-- Does the same as `_store_plainly` for one body. This costs less than a batch of one.
+create or replace function _store_one_plainly(queue text, body text, content_type text) returns text language plpgsql as $$
+declare
+    now bigint := _pin();
+    id text := _id_prefix(now) || '0001';
+    of_queue bigint;
+begin
+    select * into of_queue from _plain_target(queue, octet_length(body));
+    if not found then
+        return null;
+    end if;
+    insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type, body)
+    values (of_queue, nextval('tickets'), 0, now, id::uuid, 'ready', 0, true, content_type, convert_to(body, 'UTF8'));
+    insert into changes (id, ready) values (of_queue, 1);
+    return id;
 end $$;
 
 -- Returns whether a send with this message's id is a duplicate. With `holds_kept_ids`, which the ChronoQueue protocol

@@ -120,7 +120,7 @@ begin
         -- Read the queue's settings again: a change of its limits adds keys to `turns`, and those must be rechecked
         -- under the new limits.
         q := _queue(q.name);
-        perform _offer_held(q, turn_keys, now);
+        perform _offer_held(q, turn_keys, now), _remember_gate(q);
         handled := handled + cardinality(turn_keys);
         if first_turn > 0 then
             handled := handled + _ready_due(q, f, now, step, true, null);

@@ -143,6 +143,8 @@ end $$;
 -- Floors hold only while all the transactions that they have `ignored` are open. `lines` has, by key, the place
 -- from which a busy key's line can be scanned. A topic's inbox has floors too.
 alter table floors add column ignored xid8[], add column lines jsonb;
+-- A compressed value would be expanded again for each key that is looked up in it.
+alter table floors alter column lines set storage external;
 alter table topics drop column inbox_floor;
 
 -- What a transaction has added to a queue's counts, or just that it has changed the queue or topic with this `id`: see
