@@ -66,14 +66,14 @@ through_sql() {
 
 # beside_pgmq ROW BATCH CLIENTS SECONDS: compares both when they keep finished jobs, and when they do not.
 beside_pgmq() {
-    start_over pgmq
-    through_sql "$1, kept" pgmq-archive "${@:2}"
-    start_over millpond 1000
-    through_sql "$1, kept" millpond "${@:2}"
-    start_over pgmq
-    through_sql "$1, deleted" pgmq "${@:2}"
-    start_over millpond 0
-    through_sql "$1, deleted" millpond "${@:2}"
+    local system
+    # Whichever runs second could gain or lose by it, so they take turns to go first.
+    for system in $( ((round % 2)) && echo pgmq millpond || echo millpond pgmq); do
+        start_over "$system" 1000
+        through_sql "$1, kept" "${system/pgmq/pgmq-archive}" "${@:2}"
+        start_over "$system" 0
+        through_sql "$1, deleted" "$system" "${@:2}"
+    done
 }
 
 through_a_server() {
@@ -95,7 +95,7 @@ pgmq() {
         | [$row, (.[] | "\(.[0] | grouped) (\(.[1] | grouped))"),
             "\(.[0][0] / .[1][0] | places(2)) (\(.[1][1] / .[0][1] | places(2)))"])'
     {
-        for _ in $rounds; do
+        for round in $rounds; do
             beside_pgmq "SQL, singly, 8 clients" 1 8 "$seconds"
             beside_pgmq "SQL, batches of 100, 4 clients" 100 4 "$seconds"
             through_a_server

@@ -109,7 +109,8 @@ class Application:
 
     def take_gate(self):
         """Receives from a queue with keys, which holds back the servers' receives from it."""
-        self.connection.execute("select from millpond.receive('gated')")
+        self.connection.execute("select millpond.send('gated', '', key => 'own')")
+        assert self.connection.execute("select id from millpond.receive('gated')").fetchone()
         self.stall()
         self.connection.rollback()
 
@@ -132,7 +133,7 @@ def pass_jobs(ports, until, queue, per_second, batch):
     Returns how many jobs were finished, and each call after its time.
     """
     times = []
-    finished = 0
+    sent = finished = 0
     route = f"/api/queues/{queue}"
     for http in paced(ports, until, per_second):
 
@@ -148,12 +149,21 @@ def pass_jobs(ports, until, queue, per_second, batch):
             f"{route}/send",
             {"messages": [{"body": "0" * 256, "key": str(k)} for k in keys]},
         )
+        sent += batch
         call("POST", f"/api/topics/{queue}/publish", {"messages": [{"body": "0" * 1024}] * batch})
         if jobs := call("POST", f"{route}/receive", {"max": 100})["messages"]:
             receipts = {"receipts": [job["receipt"] for job in jobs]}
             call("POST", f"{route}/extend", receipts)
             finished += call("POST", f"{route}/ack", receipts)["results"].count("ok")
         call("GET", route)
+    while finished < sent:
+        # Each application may yet have to take its turn with the gate.
+        assert time.monotonic() < until + 180, (
+            f"{sent - finished} jobs of {queue} are stuck or lost"
+        )
+        if jobs := http.call("POST", f"{route}/receive", {"max": 100, "wait": 5})["messages"]:
+            receipts = {"receipts": [job["receipt"] for job in jobs]}
+            finished += http.call("POST", f"{route}/ack", receipts)["results"].count("ok")
     return finished, times
 
 

@@ -192,18 +192,25 @@ async fn hundreds_of_busy_keys_do_not_read_their_finished_jobs() {
     let stalled = connect(&database.url).await;
     sql(&stalled, "begin; select millpond.send('other', '')").await;
     database.set_clock_ahead_by(1000);
-    let work = |hundred: usize| {
+    sql(&client, "update defaults set key_concurrency = 100").await;
+    // This passes `each` jobs for each of a hundred keys.
+    let work = |hundred: usize, each: usize| {
         format!(
-            "select count(*) from send_batch('jobs', array_fill(''::text, '{{100}}'),
-                keys => array(select '{hundred} ' || generate_series(1, 100)));
-            select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 100)"
+            "select count(*) from send_batch('jobs', array_fill(''::text, array[100 * {each}]),
+                keys => array(select '{hundred} ' || generate_series(1, 100 * {each}) % 100));
+            select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 100 * {each})"
         )
     };
-    let mut most = 0;
-    for round in 0..300 {
-        most = most.max(rows_read(&client, &work(round % 3)).await);
+    // The second round passes the jobs of the first, and raises the floors.
+    for each in [80, 1] {
+        for hundred in 0..3 {
+            sql(&client, &work(hundred, each)).await;
+        }
     }
-    assert!(most < 30_000, "a hundred jobs read {most} rows");
+    for hundred in 0..3 {
+        let read = rows_read(&client, &work(hundred, 1)).await;
+        assert!(read < 10_000, "a hundred jobs read {read} rows");
+    }
 }
 
 #[tokio::test]
@@ -219,11 +226,27 @@ async fn a_queues_concurrency_holds_beside_a_stalled_send_and_reads_no_finished_
             .await;
     }
     assert_eq!(sql(&client, "select count(*) from receive('jobs', 999)").await, ["999"]);
+    sql(&client, "select maintain()").await;
     let read =
         rows_read(&client, "select _room(_queue('jobs'), _floors(_id_of('jobs'), _now()), _now())")
             .await;
     assert!(read < 200, "it read {read} rows");
     assert_eq!(sql(&client, "select count(*) from receive('jobs', 999)").await, ["1"]);
+}
+
+#[tokio::test]
+async fn the_ack_of_a_batch_reads_no_large_body() {
+    let (_database, client) = inside().await;
+    let send = "select send('jobs', (select string_agg(gen_random_uuid()::text, '') from generate_series(n, 999)))
+        from generate_series(1, 2) n";
+    sql(&client, send).await;
+    let receipts =
+        sql(&client, "select array_agg(receipt) from receive('jobs', 2)").await.remove(0);
+    let fetched = "select pg_stat_get_xact_blocks_fetched(reltoastrelid) from pg_class where oid = 'messages'::regclass";
+    let ack =
+        format!("begin; {fetched}; select ack_batch('jobs', '{receipts}'); {fetched}; commit");
+    let rows = sql(&client, &ack).await;
+    assert_eq!(rows.first(), rows.last());
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The shortcuts that most calls take give the same results as the paths that they bypass.
 
+use super::transactions::commit_once_waited_for;
 use super::*;
 
 #[tokio::test]
@@ -87,4 +88,32 @@ async fn a_job_that_is_held_under_the_gate_gets_the_turn_of_an_ack_that_it_could
         }
         assert_eq!(sql(&worker, "select body from receive('jobs')").await, ["held"]);
     }
+}
+
+/// Sends and acks a job with a key, so that the next receive takes the gate to give that key a turn.
+const LEAVE_A_TURN: &str =
+    "select send('jobs', '', key => 'other'); select ack('jobs', receipt) from receive('jobs')";
+
+#[tokio::test]
+async fn a_job_that_is_held_under_the_gate_behind_a_duplicate_gets_its_turn() {
+    let (database, sender) = inside().await;
+    let [rival, observer] = [connect(&database.url).await, connect(&database.url).await];
+    sql(&sender, LEAVE_A_TURN).await;
+    sql(&rival, "begin; select millpond.send('jobs', 'original', id => 'x', delay => '1 day')")
+        .await;
+    let send = "select receive('jobs'); select send_batch('jobs', '{again,next}'::text[], '{x,y}', '{k,k}')";
+    tokio::join!(sql(&sender, send), commit_once_waited_for(&rival, "transactionid", &observer));
+    assert_eq!(sql(&sender, "select body from receive('jobs')").await, ["next"]);
+}
+
+#[tokio::test]
+async fn a_job_that_is_held_under_the_gate_in_a_crowded_line_gets_its_turn() {
+    let (_database, client) = inside().await;
+    let crowd = "update defaults set key_concurrency = 5000, lease = null;
+        select count(*) from array_fill('k'::text, array[_most_read_in_line()]) k, send_batch('jobs', k, keys => k);
+        select count(*) from receive('jobs', 5000)";
+    sql(&client, crowd).await;
+    sql(&client, LEAVE_A_TURN).await;
+    sql(&client, "select receive('jobs'); select send('jobs', 'next', key => 'k')").await;
+    assert_eq!(sql(&client, "select body from receive('jobs')").await, ["next"]);
 }

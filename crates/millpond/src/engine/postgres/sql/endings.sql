@@ -177,11 +177,10 @@ declare
 begin
     select array_agg(receipt), array_agg(age), array_agg(key) filter (where key is not null),
         array_agg(extra) filter (where extra is not null), array_agg(result) filter (where extra is not null),
-        array_agg(job) filter (where size is not null), sum(size)
+        case when count(job) = expected then array_agg(job) end, sum(size)
     into acked, ages, keys, extras, extras_results, jobs, bytes from (
         select given.*, now - m.leased_at age, m.key, m.extra,
-            case when may_pack then _packed(m, now, nextval('tickets')) end job,
-            case when may_pack and _fits_pack(m) then _packed_size(m) end size
+            case when may_pack and _fits_pack(m) then _packed(m, now, nextval('tickets')) end job, _packed_size(m) size
         from (select unnest(rows) as row, unnest(receipts) receipt, unnest(results) result) given
             join messages m on m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, q.id, now, is_kept)
         -- A job that can be replaced has a row in `replaceable` too.
@@ -189,7 +188,7 @@ begin
     ) plain having count(*) = expected and count(distinct row) = expected;
     if not found then
         return;
-    elsif cardinality(jobs) = expected then
+    elsif jobs is not null then
         insert into packs values (q.id, now, currval('tickets'), expected, bytes, jobs);
     elsif is_kept then
         update messages m set state = 'done', at = now, ticket = nextval('tickets'), place = null, token = null,

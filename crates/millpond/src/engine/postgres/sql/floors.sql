@@ -172,10 +172,10 @@ begin
 end $$;
 
 -- Returns the `lines` of `f` with new floors for the `busy` keys. Each leaves some room below its line, where a lease that
--- is resumed late rejoins. Every call on keys reads them all, so past some thousands of keys they start again.
+-- is resumed late rejoins.
 create or replace function _raised_lines(f floors, busy text[], pinned_ticket bigint) returns jsonb language plpgsql as $$
 begin
-    return case when pg_column_size(f.lines) < 131072 then f.lines else '{}' end || (
+    return coalesce(f.lines, '{}') || (
         select coalesce(jsonb_object_agg(of_key, greatest(old, least(pinned_ticket, (
             select place from messages where queue_id = f.queue_id and key = of_key and place >= old and state <> 'held'
             order by place limit 1

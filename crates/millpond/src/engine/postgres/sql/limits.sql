@@ -309,8 +309,11 @@ begin
             ) numbered
         ) firsts
     ) judged where nth > room;
-    -- While this transaction has the gate, the notes of those that make room wait for it. Only a rate needs one more.
-    if q.key_rate_limit is not null or not _has_remembered_gate(q) then
+    -- Whoever makes room in a full line leaves a note, which nobody can take while this transaction has the gate. But a
+    -- message can also be held for a rate, in a line that was not read to its end, or behind what proves to be a duplicate.
+    if not _has_remembered_gate(q) or q.key_rate_limit is not null or q.key_concurrency > _most_read_in_line()
+        or ids is not null
+    then
         perform _recheck_keys(q, now, held_keys);
     end if;
     return held;

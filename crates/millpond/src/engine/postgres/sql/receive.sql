@@ -4,21 +4,22 @@
 create or replace function _room(q queues, f floors, now bigint) returns bigint language plpgsql as $$
 declare
     room bigint := (_rate(q, '', now)).room;
+    running bigint;
 begin
     if q.concurrency is null or room = 0 then
         return room;
-    elsif f.ignored is not null then
-        -- A stalled transaction keeps the entries of all the leases that have ended early, and they lie above the floor.
-        return least(room, greatest(q.concurrency - (select leased from _counts_of(array[q.id])), 0));
     end if;
-    return least(room, q.concurrency - (select count(*) from (
-        select from messages where queue_id = q.id and state = 'leased' and at >= f.at limit q.concurrency
-    ) leased));
+    -- A stalled transaction keeps the entries of all the leases that have ended early, and they lie above the floor. The
+    -- tally is then quicker, unless maintenance has left many changes to add to it.
+    if f.ignored is not null and (_change_mark()).at > now - 10000 then
+        select least(leased, q.concurrency) into running from _tallied(array[q.id]) where is_counted and leased >= 0;
+    end if;
+    if running is null then
+        select count(*) into running from (
+            select from messages where queue_id = q.id and state = 'leased' and at >= f.at limit q.concurrency) leased;
+    end if;
+    return least(room, q.concurrency - running);
 end $$;
-
--- Returns whether a receive's scans took so much `_effort` for the messages they found that the floors should be raised.
-create or replace function _is_costly(effort bigint, found_count integer) returns boolean language sql immutable
-    return effort - 2 * found_count > 600;
 
 -- Locks the messages that a receive is to get, within the limits of the queue and its keys. It first does the queue's
 -- work that is due. If the scan was costly, it raises the floors, the points where later scans start.
@@ -141,10 +142,11 @@ begin
         -- Go round again only if nothing was found while due work was done or messages were made held, for up to 2 s.
         exit when cardinality(rows) > 0 or handled + refusals = 0 or _now() - began > 2000;
     end loop;
-    line_effort := _line_effort() - line_effort - 300 - 10 * cardinality(rows);
+    -- Raising a key's floor writes those of all keys again, so the more there are, the more it has to save.
+    line_effort := _line_effort() - line_effort - 300 - 10 * cardinality(rows) - coalesce(pg_column_size(f.lines), 0) / 32;
     if has_gate and line_effort > 0 and line_effort > 100 * (select count(distinct key) from unnest(keys) key) then
         perform _raise_floors(f, lanes, keys);
-    elsif _is_costly(_effort() - effort, cardinality(rows)) or (f.serial = -1 and cardinality(rows) > 0) then
+    elsif _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
     return seated;
@@ -175,8 +177,6 @@ create or replace function _claim(queue text, creates boolean, wanted bigint, fi
 declare
     of_queue bigint;
     count integer;
-    -- A random few do the chores of the slower path: they raise the floors if their scans are costly, and review followers.
-    effort bigint := case when random() * 1000 < wanted + 20 then _effort() end;
     may_be_plain boolean := case when wanted > 200 then not _is_suspect_next(queue) else true end;
     q queues;
 begin
@@ -208,23 +208,21 @@ begin
             select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now);
     count := cardinality(rows);
 
-    -- An application that finds nothing goes on too, to look for followers that it can let go.
-    if not found or array_position(rows, null) is not null or not (count > 0 or is_broker) then
+    -- An application that finds nothing goes on too, to look for followers that it can let go. So do a random few
+    -- others, since only `_choose` raises the floors.
+    if not found or array_position(rows, null) is not null or not (count > 0 or is_broker) or random() * 1000 < count + 20 then
         q := _queue(queue, creates);
         if not is_broker then
             perform _review_for_queue(q);
         end if;
         rows := _choose(q, wanted, is_broker, firsts);
-        count := cardinality(array_remove(rows, null));
+        -- A message that rejoins the queue between two of its scans can be chosen twice.
+        count := (select count(distinct row) from (select unnest(rows) as row) chosen);
         of_queue := q.id;
         lease := q.lease;
         max_attempts := q.max_attempts;
         timeout := q.timeout;
         has_concurrency := q.concurrency is not null;
-    elsif effort is not null then
-        perform _raise_floors(_floors(of_queue, now), array(select lane from messages where ctid = any(rows)))
-        where _is_costly(_effort() - effort, count);
-        perform _review_for_queue(_queue(queue)) where not is_broker;
     end if;
     if count = 0 then
         rows := null;
