@@ -20,6 +20,10 @@ declare
     rows tid[];
     dues bigint[];
 begin
+    -- Mostly only keys have work that is due, and this look costs a fraction of setting up the statement below.
+    if not exists (select from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now) then
+        return 0;
+    end if;
     -- A due message that is locked keeps later ones with its key from joining the key's line.
     select array_agg(row order by at, ticket), array_agg(true_end order by at, ticket) into rows, dues from (
         select due.*, locked.ctid is not null is_locked,
