@@ -25,9 +25,9 @@ use postgres::Postgres;
 const DEFAULT_SEEDS: Range<u64> = 0..200;
 /// Later seeds that reach what the default ones do not: a job that falls due just as the rates of
 /// its own key and another allow a delivery, a schedule that is due as soon as it is set, a member
-/// that takes the id of a replaced job, dead letters that arrive as other jobs fall due, and an
-/// ack that frees both a key and a follower.
-const RARE_SEEDS: [u64; 7] = [2683, 4440, 4761, 290, 887, 1640, 983];
+/// that takes the id of a replaced job, dead letters that arrive as other jobs fall due, an ack
+/// that frees both a key and a follower, and a bundle's last member that is moved and joins it again.
+const RARE_SEEDS: [u64; 8] = [2683, 4440, 4761, 290, 887, 1640, 983, 4541];
 const STEPS: usize = 60;
 
 /// Returns the options of both brokers. Their times are short, so that a history outlasts them, and

@@ -76,7 +76,7 @@ impl Perform<MoveDead> for Postgres {
         // statement, which undoes the purge. Moves in opposite directions can deadlock, and the
         // pool then runs the loser again.
         let sql = format!(
-            "select case when millpond._call_purge_dead($1, $27, $28)
+            "select case when millpond._call_purge_dead($1, $27, $28, true)
              then (select millpond._call_require_new(duplicate) from ({COMMIT}) sent) else false end"
         );
         let database = &self.database;

@@ -227,7 +227,9 @@ begin
     end if;
 end $$;
 
-create or replace function _call_purge_dead(lock_timeout_ms integer, queue text, id text)
+-- Removes a dead message, and returns whether there was one. A move leaves the followers of its bundle to the commit that
+-- comes next, since that may add a member.
+create or replace function _call_purge_dead(lock_timeout_ms integer, queue text, id text, is_move boolean default false)
 returns boolean language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -236,7 +238,9 @@ begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     rows := _by_ids(q, array[id], 'dead', 'dead');
     perform _end_jobs(q, _begin(), rows, 'purged');
-    perform _follow_up();
+    if not is_move then
+        perform _follow_up();
+    end if;
     return cardinality(rows) > 0;
 end $$;
 
