@@ -201,9 +201,9 @@ def compared(name: str, base: float, other: float) -> list[str]:
     return [name, f"{base:,.0f}", f"{other:,.0f}", f"{other / base:.2f}"]
 
 
-def in_turns(*measures: Callable[[], float]) -> list[float]:
+def in_turns(*measures: Callable[[], float], count: int = ROUNDS) -> list[float]:
     """Runs the measures in turn, round after round, and returns the median of each."""
-    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    rounds = [[measure() for measure in measures] for _ in range(count)]
     return [statistics.median(figures) for figures in zip(*rounds, strict=True)]
 
 
@@ -287,9 +287,9 @@ def keys() -> None:
         for kind, pond in zip(kinds, ponds, strict=True):
             kind.fill(pond, 10_000)
             pond.settle()
-        plain, *costs = in_turns(
-            *(partial(kind.cost, pond, 100) for kind, pond in zip(kinds, ponds, strict=True))
-        )
+        measures = (partial(kind.cost, pond, 100) for kind, pond in zip(kinds, ponds, strict=True))
+        # A round is short, and the machine's speed can change by a third between two.
+        plain, *costs = in_turns(*measures, count=5 * ROUNDS)
     rows = [compared(kind.name, plain, cost) for kind, cost in zip(kinds[1:], costs, strict=True)]
     print_table(["µs a job, in batches of 100", "plain", "with keys", "ratio"], rows)
     with new_pond() as pond:

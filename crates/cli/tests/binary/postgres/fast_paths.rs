@@ -117,3 +117,18 @@ async fn a_job_that_is_held_under_the_gate_in_a_crowded_line_gets_its_turn() {
     sql(&client, "select receive('jobs'); select send('jobs', 'next', key => 'k')").await;
     assert_eq!(sql(&client, "select body from receive('jobs')").await, ["next"]);
 }
+
+#[tokio::test]
+async fn keys_that_are_acked_together_get_their_turns_in_that_order_over_several_steps() {
+    let (_database, client) = inside().await;
+    let send = "select count(*) from (select array_agg(n::text) keys from generate_series(1, 2345) n) listed,
+        send_batch('jobs', keys, keys => keys)";
+    sql(&client, &format!("{send}; {send}")).await;
+    let ack = "select ack_batch('jobs', array_agg(receipt order by key::integer desc)) from receive('jobs', 9999)";
+    sql(&client, ack).await;
+    let mut keys = Vec::new();
+    for _ in 0..5 {
+        keys.extend(sql(&client, "select key from receive('jobs', 9999)").await);
+    }
+    assert_eq!(keys, (1..=2345).rev().map(|n| n.to_string()).collect::<Vec<_>>());
+}

@@ -33,6 +33,7 @@ const MIGRATIONS: [Migration; 2] = [
             "outstanding",
             "policy",
             "defaults",
+            "turns",
             "floors",
             "sizes",
         ],

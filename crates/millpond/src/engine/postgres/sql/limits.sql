@@ -23,16 +23,39 @@ create or replace function _remember_gate(q queues) returns text language sql
 create or replace function _has_remembered_gate(q queues) returns boolean language sql stable
     return coalesce(current_setting('millpond.gate', true) = q.id || ' ' || q.revision, false);
 
--- Leaves a note in `turns` for each of `keys`, since its first held message may now have its turn.
+-- Leaves a note in `turns` for each of `keys`, since its first held message may now have its turn. Up to a hundred notes
+-- share a row.
 create or replace function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
 begin
     if cardinality(array_remove(keys, null)) > 0 then
-        insert into turns
-        select q.id, now, nextval('tickets'), key from (
-            select key from unnest(keys) with ordinality given(key, n)
-            where key is not null group by key order by min(n)
-        ) distinct_keys;
+        keys := array(
+            select key from unnest(keys) with ordinality given(key, n) where key is not null group by key order by min(n));
+        insert into turns select q.id, now, nextval('tickets'), keys[first], keys[first + 1:first + 99]
+        from generate_series(1, cardinality(keys), 100) first;
     end if;
+end $$;
+
+-- Deletes up to `most` of a queue's notes that are due, which has to be a hundred or more. Returns their keys, in the
+-- order in which they got room. Among keys whose rates allow a delivery at the same time, the one with the oldest held
+-- message goes first.
+create or replace function _take_notes(q queues, f floors, now bigint, most integer) returns text[] language plpgsql as $$
+declare
+    keys text[];
+begin
+    with taken as (
+        delete from turns where ctid = any(array(
+            select ctid from (
+                select ctid, sum(1 + coalesce(cardinality(later_keys), 0)) over (order by at, ticket rows unbounded preceding)
+                from turns where queue_id = q.id and at between f.at and now order by at, ticket limit most
+            ) due where sum <= most))
+        returning key || later_keys noted, at, ticket
+    )
+    select array(
+        select key from taken, unnest(noted) with ordinality listed(key, n) group by key
+        order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0) * 100 + n),
+            case when q.key_rate_limit is not null then _first_held(q, key, f.lines) end)
+    into keys;
+    return keys;
 end $$;
 
 -- Leaves a note in `turns` for each key that has held messages, first for the one that has waited longest.
@@ -152,8 +175,8 @@ begin
         select of_key, held.row, nth, offered, nth > rate_room lacks_rate, locked.ctid is null has_to_wait, n
         from (
                 -- Many keys have no held message, and this spares them the rest.
-                select of_key, n, first_held from unnest(keys) with ordinality given(of_key, n), lateral (
-                    select place first_held from messages
+                select of_key, n, first.* from unnest(keys) with ordinality given(of_key, n), lateral (
+                    select ctid first_row, place first_place from messages
                     where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state = 'held'
                     order by place limit 1
                 ) first offset 0
@@ -169,9 +192,12 @@ begin
                 select case when q.key_rate_limit is not null then greatest((_rate(q, of_key, now)).room - offered, 0) end
                 offset 0
             ) rate(rate_room), lateral (
-                select ctid as row, place, row_number() over (order by place rows unbounded preceding) nth from messages
-                where queue_id = q.id and key = of_key and place >= first_held and state = 'held'
-                order by place limit greatest(least(q.key_concurrency - busy, rate_room + 1, step), 0)
+                -- Most keys get one turn, and the index is then not searched again.
+                select first_row as row, first_place place, 1 nth
+                union all (
+                    select ctid, place, 1 + row_number() over (order by place rows unbounded preceding) from messages
+                    where queue_id = q.id and key = of_key and place > first_place and state = 'held' order by place)
+                limit greatest(least(q.key_concurrency - busy, rate_room + 1, step), 0)
             ) held left join lateral (
                 select ctid from messages where ctid = held.row and (nth > rate_room) is not true for update skip locked
             ) locked on locked.ctid = held.row

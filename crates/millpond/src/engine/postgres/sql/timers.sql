@@ -108,19 +108,7 @@ begin
     handled := handled + _ready_due(q, f, now, step, has_gate, case when has_gate then nullif(first_turn, 0) end);
 
     if has_gate then
-        with taken as (
-            delete from turns where ctid = any(array(
-                select ctid from turns where queue_id = q.id and at between f.at and now
-                order by at, ticket limit step))
-            returning key, at, ticket
-        )
-        -- Serve keys in the order in which they got room. Among keys whose rates allow a delivery at the same time, the
-        -- one with the oldest held message goes first.
-        select array(
-            select key from taken group by key
-            order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0)),
-                case when q.key_rate_limit is not null then _first_held(q, key, f.lines) end)
-        into turn_keys;
+        turn_keys := _take_notes(q, f, now, step);
         -- Read the queue's settings again: a change of its limits adds keys to `turns`, and those must be rechecked
         -- under the new limits.
         q := _queue(q.name);

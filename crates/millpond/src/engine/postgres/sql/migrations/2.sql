@@ -147,6 +147,9 @@ alter table floors add column ignored xid8[], add column lines jsonb;
 alter table floors alter column lines set storage external;
 alter table topics drop column inbox_floor;
 
+-- The keys whose notes follow that of `key`, and share its row.
+alter table turns add column later_keys text[];
+
 -- What a transaction has added to a queue's counts, or just that it has changed the queue or topic with this `id`: see
 -- `changes.sql`.
 create table changes (
