@@ -123,9 +123,15 @@ async fn keys_that_are_acked_together_get_their_turns_in_that_order_over_several
     let (_database, client) = inside().await;
     let send = "select count(*) from (select array_agg(n::text) keys from generate_series(1, 2345) n) listed,
         send_batch('jobs', keys, keys => keys)";
-    sql(&client, &format!("{send}; {send}")).await;
-    let ack = "select ack_batch('jobs', array_agg(receipt order by key::integer desc)) from receive('jobs', 9999)";
-    sql(&client, ack).await;
+    sql(&client, send).await;
+    let receive = "select array_agg(receipt order by key::integer desc) from receive('jobs', 9999)";
+    let receipts = sql(&client, receive).await.remove(0);
+    // This receive takes the notes of the send, so that only those of the ack are left.
+    sql(
+        &client,
+        &format!("{send}; select receive('jobs'); select ack_batch('jobs', '{receipts}')"),
+    )
+    .await;
     let mut keys = Vec::new();
     for _ in 0..5 {
         keys.extend(sql(&client, "select key from receive('jobs', 9999)").await);

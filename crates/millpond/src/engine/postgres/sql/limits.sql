@@ -2,7 +2,7 @@
 --
 -- A due message that its key's limits do not allow yet has the state `held`, so no receive scans a key's backlog. Only
 -- the transaction that has the queue's gate, an advisory lock, offers a held message (makes it ready) or leases under a
--- limit. All others just add a note, a row in `turns`, asking for the key to be rechecked. A note commits with its
+-- limit. All others just add a note to `turns`, asking for the key to be rechecked. A note commits with its
 -- change, so they wait for nobody, and no key is overlooked whichever of them commits first.
 
 -- Takes the queue's gate, the advisory lock for its keys and limits, until the transaction ends.
@@ -23,21 +23,25 @@ create or replace function _remember_gate(q queues) returns text language sql
 create or replace function _has_remembered_gate(q queues) returns boolean language sql stable
     return coalesce(current_setting('millpond.gate', true) = q.id || ' ' || q.revision, false);
 
--- Leaves a note in `turns` for each of `keys`, since its first held message may now have its turn. Up to a hundred notes
--- share a row.
+-- Returns how many notes can share a row of `turns`.
+create or replace function _notes_in_row() returns integer language sql immutable return 100;
+
+-- Leaves a note in `turns` for each of `keys`, since its first held message may now have its turn.
 create or replace function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
 begin
     if cardinality(array_remove(keys, null)) > 0 then
-        keys := array(
-            select key from unnest(keys) with ordinality given(key, n) where key is not null group by key order by min(n));
-        insert into turns select q.id, now, nextval('tickets'), keys[first], keys[first + 1:first + 99]
-        from generate_series(1, cardinality(keys), 100) first;
+        insert into turns select q.id, now, nextval('tickets'), noted[1], noted[2:] from (
+            select array_agg(key order by nth) noted from (
+                select key, row_number() over (order by min(n)) - 1 nth
+                from unnest(keys) with ordinality given(key, n) where key is not null group by key
+            ) distinct_keys group by nth / _notes_in_row() order by nth / _notes_in_row()
+        ) rows;
     end if;
 end $$;
 
--- Deletes up to `most` of a queue's notes that are due, which has to be a hundred or more. Returns their keys, in the
--- order in which they got room. Among keys whose rates allow a delivery at the same time, the one with the oldest held
--- message goes first.
+-- Deletes up to `most` of a queue's notes that are due, and returns their keys in the order in which they got room. Among
+-- keys whose rates allow a delivery at the same time, the one with the oldest held message goes first. `most` must be at
+-- least `_notes_in_row`, or a full row is never taken.
 create or replace function _take_notes(q queues, f floors, now bigint, most integer) returns text[] language plpgsql as $$
 declare
     keys text[];
@@ -52,7 +56,7 @@ begin
     )
     select array(
         select key from taken, unnest(noted) with ordinality listed(key, n) group by key
-        order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0) * 100 + n),
+        order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0) * _notes_in_row() + n),
             case when q.key_rate_limit is not null then _first_held(q, key, f.lines) end)
     into keys;
     return keys;
@@ -196,7 +200,8 @@ begin
                 select first_row as row, first_place place, 1 nth
                 union all (
                     select ctid, place, 1 + row_number() over (order by place rows unbounded preceding) from messages
-                    where queue_id = q.id and key = of_key and place > first_place and state = 'held' order by place)
+                    where queue_id = q.id and key = of_key and place >= first_place and state = 'held' and ctid <> first_row
+                    order by place)
                 limit greatest(least(q.key_concurrency - busy, rate_room + 1, step), 0)
             ) held left join lateral (
                 select ctid from messages where ctid = held.row and (nth > rate_room) is not true for update skip locked

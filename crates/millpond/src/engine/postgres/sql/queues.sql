@@ -238,7 +238,7 @@ begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     rows := _by_ids(q, array[id], 'dead', 'dead');
     perform _end_jobs(q, _begin(), rows, 'purged');
-    if not is_move then
+    if not is_move or cardinality(rows) = 0 then
         perform _follow_up();
     end if;
     return cardinality(rows) > 0;

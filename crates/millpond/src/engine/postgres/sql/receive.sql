@@ -216,7 +216,7 @@ begin
             perform _review_for_queue(q);
         end if;
         rows := _choose(q, wanted, is_broker, firsts);
-        -- A message that rejoins the queue between two of its scans can be chosen twice.
+        -- A message that rejoins the queue between two scans of `_choose` can be chosen twice.
         count := (select count(distinct row) from (select unnest(rows) as row) chosen);
         of_queue := q.id;
         lease := q.lease;
