@@ -69,8 +69,7 @@ async fn a_batch_with_a_repeated_or_malformed_receipt_acks_nothing() {
 async fn a_job_that_is_held_under_the_gate_gets_the_turn_of_an_ack_that_it_could_not_see() {
     for is_send_first in [true, false] {
         let (database, sender) = inside().await;
-        let worker = connect(&database.url).await;
-        sql(&worker, "set search_path = millpond").await;
+        let worker = connect_in_schema(&database).await;
         sql(
             &worker,
             "select send('jobs', 'running', key => 'k'), send('jobs', 'other', key => 'other')",

@@ -40,12 +40,6 @@ const STATEMENTS: [(&str, &str); 23] = [
     ("_call_publish(60000, $q, '{event}', '{null}', '{null}')", "leased ready"),
 ];
 
-async fn connect_in_schema(database: &Database) -> Client {
-    let client = connect(&database.url).await;
-    sql(&client, "set search_path = millpond").await;
-    client
-}
-
 /// Sends two jobs to the queue and leases one. Returns `statement` with `$q` and `$r` filled in.
 async fn prepare(operator: &Client, statement: &str, queue: &str) -> String {
     let fill = "select send_batch($q, array['a', 'b']); select receipt from receive($q, 1, '1h')";

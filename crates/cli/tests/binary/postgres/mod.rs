@@ -41,9 +41,14 @@ fn apply(url: &str, script: &str) -> Result<String, String> {
 /// Returns a database that has no broker, and a session that can call the schema's own functions.
 async fn inside() -> (Database, Client) {
     let database = migrated().await;
+    let client = connect_in_schema(&database).await;
+    (database, client)
+}
+
+async fn connect_in_schema(database: &Database) -> Client {
     let client = connect(&database.url).await;
     sql(&client, "set search_path = millpond").await;
-    (database, client)
+    client
 }
 
 /// Returns a new database that has the schema, and no broker.
