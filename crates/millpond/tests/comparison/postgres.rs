@@ -6,6 +6,22 @@ use millpond::{Broker, NewSchedule, Options, Timestamp, Timing};
 use millpond_testing::Database;
 use tokio_postgres::{Client, NoTls};
 
+/// Fails the commit of a transaction that has put a job or a turn where scans have to find it, and
+/// has not noted a change of its queue. Floors that ignored such a transaction would pass the row.
+const REQUIRE_NOTES: &str = "
+    create function test_require_note() returns trigger language plpgsql set search_path = millpond as $$ begin
+        assert exists (select from changes where xid = pg_current_xact_id() and id = new.queue_id)
+            or exists (select from late_commits where xid = pg_current_xact_id()), 'no change was noted';
+        return null;
+    end $$;
+    create constraint trigger of_turn after insert or update on turns initially deferred
+        for each row execute function test_require_note();
+    create constraint trigger of_new_job after insert on messages initially deferred
+        for each row when (new.state < 'dead') execute function test_require_note();
+    create constraint trigger of_moved_job after update on messages initially deferred for each row
+        when (new.state < 'dead' and (new.state <> old.state or new.lane <> old.lane or new.at < old.at))
+        execute function test_require_note()";
+
 pub struct Postgres {
     broker: Broker,
     /// The test's own session.
@@ -31,6 +47,7 @@ impl Postgres {
             now.unix_millis()
         );
         client.batch_execute(&set_up).await.unwrap();
+        client.batch_execute(REQUIRE_NOTES).await.unwrap();
         let broker = options.open(&database.url).await.unwrap();
         Self { broker, client, now, _database: database }
     }

@@ -1,5 +1,5 @@
-//! No cost grows with a backlog, with what is idle, or with the age of an open transaction. These
-//! tests count the index entries that calls read, which unlike their time is the same in every run.
+//! No cost grows with a backlog, or with what is idle. These tests count the index entries that
+//! calls read, which unlike their time is the same in every run.
 
 use millpond::*;
 
@@ -7,7 +7,7 @@ use super::transactions::broker_and_client;
 use super::*;
 
 /// Returns how many rows and index entries a statement reads, dead ones included.
-async fn rows_read(client: &Client, statement: &str) -> u64 {
+pub async fn rows_read(client: &Client, statement: &str) -> u64 {
     counted(client, "tuples_returned", statement).await
 }
 
@@ -22,7 +22,7 @@ async fn counted(client: &Client, counter: &str, statement: &str) -> u64 {
 }
 
 /// Calls `maintain()` until all that is due is done, and nothing is left to look at again.
-async fn maintain_fully(client: &Client) {
+pub async fn maintain_fully(client: &Client) {
     let step = "select maintain(); select exists (table changes) or exists (select from agenda where due_at < _now() + 2)";
     eventually("it is quiet", async || (sql(client, step).await == ["0", "f"]).then_some(())).await;
 }
@@ -98,42 +98,6 @@ async fn maintenance_reads_nothing_that_is_idle_and_still_finds_what_falls_due()
 }
 
 #[tokio::test]
-async fn a_stalled_send_slows_no_queue_and_is_still_next_when_it_commits() {
-    for (queue, end, next) in
-        [("other", "commit", "last"), (Q, "commit", "stalled"), (Q, "rollback", "last")]
-    {
-        let (database, client) = inside().await;
-        let stalled = connect(&database.url).await;
-        sql(&client, "select send('jobs', ''), publish('t', '')").await;
-        let open = format!(
-            "begin; select millpond.send('{queue}', 'stalled'), millpond.publish('t', 'stalled')"
-        );
-        sql(&stalled, &open).await;
-        database.set_clock_ahead_by(1000);
-        for _ in 0..8 {
-            sql(&client, "select count(*) from send_batch('jobs', array_fill(''::text, '{999}'))")
-                .await;
-            sql(&client, "select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 1000)")
-                .await;
-            sql(&client, "select count(publish('t', '')) from generate_series(1, 1100)").await;
-            sql(&client, "select _call_topic('t')").await;
-        }
-        for call in ["select from receive('jobs', 1000)", "select _has_events('t', null, 0)"] {
-            // The first call passes the last batch, and raises the floors.
-            sql(&client, call).await;
-            let read = rows_read(&client, call).await;
-            assert!(read < 200, "{call} read {read} rows");
-        }
-
-        sql(&client, "select send('jobs', 'last')").await;
-        sql(&stalled, end).await;
-        assert_eq!(sql(&client, "select body from receive('jobs')").await, [next]);
-        let events = "select _call_topic('t')::json -> 'end_offset'";
-        assert_eq!(sql(&client, events).await, [if end == "commit" { "8802" } else { "8801" }]);
-    }
-}
-
-#[tokio::test]
 async fn schedules_that_are_due_together_share_statements_but_not_refusals() {
     let (database, broker, client) = broker_and_client().await;
     broker.configure("full", SettingsChange::new().max_messages(0)).await.unwrap();
@@ -157,84 +121,6 @@ async fn schedules_that_are_due_together_share_statements_but_not_refusals() {
 }
 
 #[tokio::test]
-async fn a_busy_key_reads_neither_its_finished_jobs_nor_its_backlog() {
-    for (key_concurrency, left) in [("100", 0), ("null", 2000)] {
-        let (database, client) = inside().await;
-        let stalled = connect(&database.url).await;
-        sql(&client, &format!("update defaults set key_concurrency = {key_concurrency}")).await;
-        let fill = |count| {
-            format!(
-                "select count(*) from send_batch('jobs', array_fill(''::text, '{{{count}}}'),
-                keys => array_fill('k'::text, '{{{count}}}'))"
-            )
-        };
-        let work = "select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 100)";
-        sql(&stalled, "begin; select millpond.send('jobs', 'stalled', key => 'k')").await;
-        sql(&client, &fill(3000 + left)).await;
-        database.set_clock_ahead_by(1000);
-        for _ in 0..30 {
-            sql(&client, work).await;
-        }
-        let lines = "select _line_effort()";
-        let rows =
-            sql(&client, &format!("begin; {lines}; {}; {work}; {lines}; commit", fill(1))).await;
-        let read = rows[3].parse::<u64>().unwrap() - rows[0].parse::<u64>().unwrap();
-        assert!(read < 4000, "with a key_concurrency of {key_concurrency}, it read {read} rows");
-
-        sql(&stalled, "commit").await;
-        assert_eq!(sql(&client, "select body from receive('jobs')").await, ["stalled"]);
-    }
-}
-
-#[tokio::test]
-async fn hundreds_of_busy_keys_do_not_read_their_finished_jobs() {
-    let (database, client) = inside().await;
-    let stalled = connect(&database.url).await;
-    sql(&stalled, "begin; select millpond.send('other', '')").await;
-    database.set_clock_ahead_by(1000);
-    sql(&client, "update defaults set key_concurrency = 100").await;
-    // This passes `each` jobs for each of a hundred keys.
-    let work = |hundred: usize, each: usize| {
-        format!(
-            "select count(*) from send_batch('jobs', array_fill(''::text, array[100 * {each}]),
-                keys => array(select '{hundred} ' || generate_series(1, 100 * {each}) % 100));
-            select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 100 * {each})"
-        )
-    };
-    // The second round passes the jobs of the first, and raises the floors.
-    for each in [80, 1] {
-        for hundred in 0..3 {
-            sql(&client, &work(hundred, each)).await;
-        }
-    }
-    for hundred in 0..3 {
-        let read = rows_read(&client, &work(hundred, 1)).await;
-        assert!(read < 10_000, "a hundred jobs read {read} rows");
-    }
-}
-
-#[tokio::test]
-async fn a_queues_concurrency_holds_beside_a_stalled_send_and_reads_no_finished_jobs() {
-    let (database, client) = inside().await;
-    let stalled = connect(&database.url).await;
-    sql(&client, "update defaults set concurrency = 1000; select receive('jobs')").await;
-    sql(&stalled, "begin; select millpond.send('other', '')").await;
-    database.set_clock_ahead_by(1000);
-    sql(&client, "select count(*) from send_batch('jobs', array_fill(''::text, '{9000}'))").await;
-    for _ in 0..6 {
-        sql(&client, "select ack_batch('jobs', array_agg(receipt)) from receive('jobs', 1000)")
-            .await;
-    }
-    assert_eq!(sql(&client, "select count(*) from receive('jobs', 999)").await, ["999"]);
-    sql(&client, "select maintain()").await;
-    let read =
-        rows_read(&client, "select _room(_queue('jobs'), _floors(_id_of('jobs'), _now()), _now())")
-            .await;
-    assert!(read < 200, "it read {read} rows");
-    assert_eq!(sql(&client, "select count(*) from receive('jobs', 999)").await, ["1"]);
-}
-
-#[tokio::test]
 async fn the_ack_of_a_batch_reads_no_large_body() {
     let (_database, client) = inside().await;
     let send = "select send('jobs', (select string_agg(gen_random_uuid()::text, '') from generate_series(n, 999)))
@@ -247,14 +133,6 @@ async fn the_ack_of_a_batch_reads_no_large_body() {
         format!("begin; {fetched}; select ack_batch('jobs', '{receipts}'); {fetched}; commit");
     let rows = sql(&client, &ack).await;
     assert_eq!(rows.first(), rows.last());
-}
-
-#[tokio::test]
-async fn a_receive_that_finds_nothing_holds_no_floor_back() {
-    let (_database, client) = inside().await;
-    sql(&client, "select receive('jobs')").await;
-    let idle = "begin; select receive('jobs'); select count(*) from _pinning_transactions()";
-    assert_eq!(sql(&client, idle).await, ["0"]);
 }
 
 #[tokio::test]
@@ -277,31 +155,4 @@ async fn truncating_the_messages_clears_their_counts() {
     sql(&client, "select send('jobs', 'noted'); truncate messages; select send('jobs', 'new')")
         .await;
     assert_eq!(sql(&client, "select ready from _tallied(array[_id_of('jobs')])").await, ["1"]);
-}
-
-#[tokio::test]
-async fn a_topic_does_not_read_what_it_has_removed_beside_an_open_transaction() {
-    for retention in ["retain_bytes = 1000", "retain_for = 1000"] {
-        let (database, client) = inside().await;
-        let stalled = connect(&database.url).await;
-        sql(&stalled, "begin; select pg_current_xact_id()").await;
-        sql(
-            &client,
-            &format!("update policy set retain_bytes = 1000000; update policy set {retention}"),
-        )
-        .await;
-        sql(
-            &client,
-            "select count(publish('t', '')) from generate_series(1, 4000); select maintain()",
-        )
-        .await;
-        database.set_clock_ahead_by(2000);
-        maintain_fully(&client).await;
-        let read = rows_read(
-            &client,
-            "select _call_read('t', 'start', 0, 1), _maintain_topic(_topic('t'))",
-        )
-        .await;
-        assert!(read < 200, "with {retention}, it read {read} rows");
-    }
 }

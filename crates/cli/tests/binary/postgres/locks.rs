@@ -289,3 +289,20 @@ async fn an_older_snapshot_does_not_end_a_lease_whose_extension_it_cannot_see() 
     sql(&old, &format!("{until_over}; select millpond.receive('jobs'); commit")).await;
     ack(&worker, Q, &job.receipt).await.unwrap();
 }
+
+#[tokio::test]
+async fn calls_do_not_take_turns_while_a_locked_lease_is_overdue() {
+    let (database, client) = inside().await;
+    let stalled = connect(&database.url).await;
+    sql(&client, "select send('jobs', '')").await;
+    let receipt = sql(&client, "select receipt from receive('jobs')").await.remove(0);
+    sql(&stalled, &format!("begin; select millpond.ack('jobs', '{receipt}')")).await;
+    database.set_clock_ahead_by(60_000);
+    let send = format!(
+        "begin; select from _call_commit(20, '{{jobs}}', '{{1}}', '{{0}}', '{{x}}', '{{t}}'{})",
+        ", null".repeat(16)
+    );
+    sql(&client, &send).await;
+    let is_free = "select millpond._try_lock('tidy', millpond._id_of('jobs'))";
+    assert_eq!(sql(&stalled, is_free).await, ["t"]);
+}

@@ -14,6 +14,7 @@ mod mid_migration;
 mod plans;
 mod rules;
 mod sql;
+mod stalls;
 mod transactions;
 mod upgrading;
 

@@ -26,8 +26,8 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long notifications are gathered, since notifying takes a lock over the whole cluster.
 const NOTIFY_INTERVAL: Duration = Duration::from_millis(10);
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
-/// How often a broker looks for queues that are due to be counted again.
-const RECOUNT_INTERVAL: Duration = Duration::from_secs(10);
+/// How often a broker looks for queues that are due to be counted again, or to get new floors.
+const SCAN_INTERVAL: Duration = Duration::from_secs(10);
 /// How often a broker checks whether a pooler still keeps it from listening for notifications.
 const POOLER_INTERVAL: Duration = Duration::from_mins(10);
 /// A task pauses this many times as long as its last statement took, to keep its load low.
@@ -46,7 +46,8 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
         collect_replies(database.clone()).boxed(),
         beat(database.clone()).boxed(),
         maintain(database.clone()).boxed(),
-        recount(database.clone()).boxed(),
+        scan(database.clone(), "select millpond._call_recount($1)").boxed(),
+        scan(database.clone(), "select millpond._call_renew_floors($1)").boxed(),
         super::topics::watch_overdue(database.clone()).boxed(),
         run_schedules(database.clone()).boxed(),
     ])
@@ -213,16 +214,16 @@ async fn maintain(database: Arc<Database>) {
     }
 }
 
-/// Checks the queues' tallies against their rows. That takes time for each message, so it is no part
-/// of `maintain`, whose locks other calls wait for.
-async fn recount(database: Arc<Database>) {
+/// Repeats a statement that checks the queues' tallies or floors against their rows, and that returns
+/// whether to go on soon. That takes time for each row, so it is no part of `maintain`, whose locks
+/// other calls wait for.
+async fn scan(database: Arc<Database>, sql: &str) {
     loop {
         let began = Instant::now();
-        let sql = "select millpond._call_recount($1)";
         // `maintain` logs it if the database is unreachable.
         let rows = database.pool.run_with(Allowance::LONG, sql, &[LOCK_TIMEOUT]).await;
-        let has_counted = rows.is_ok_and(|rows| value(&rows) == Ok(true));
-        sleep(if has_counted { began.elapsed() } else { RECOUNT_INTERVAL }).await;
+        let has_more = rows.is_ok_and(|rows| value(&rows) == Ok(true));
+        sleep(if has_more { began.elapsed() } else { SCAN_INTERVAL }).await;
     }
 }
 

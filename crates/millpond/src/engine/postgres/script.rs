@@ -54,11 +54,11 @@ macro_rules! files {
 /// The definitions of all functions, followed by the step that sets their options and grants.
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
-    "common", "tickets", "creating", "floors", "counts", "changes", "rewind", "rates", "limits", "errors",
-    "stories", "late", "receipts", "bundles", "circles", "following", "packs", "dead_letters", "endings",
-    "moves", "keeping", "timers", "storing", "commits", "joining", "receive", "settle", "locked",
-    "queues", "reading", "bundle_calls", "capped", "catalog", "topics", "groups", "polling", "replies",
-    "transfer", "arguments", "public", "vitals", "maintain", "migrating/seal"
+    "common", "tickets", "creating", "pins", "floors", "counts", "changes", "rewind", "rates", "limits",
+    "errors", "stories", "late", "receipts", "bundles", "circles", "following", "packs", "dead_letters",
+    "endings", "moves", "keeping", "timers", "storing", "commits", "joining", "receive", "settle",
+    "locked", "queues", "reading", "bundle_calls", "capped", "catalog", "topics", "groups", "polling",
+    "replies", "transfer", "arguments", "public", "vitals", "maintain", "migrating/seal"
 );
 
 /// A query for the schema's version, which is 0 if there is no schema. It reads only the catalog,

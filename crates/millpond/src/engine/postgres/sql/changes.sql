@@ -2,7 +2,8 @@
 --
 -- Each call that changes a queue or a topic appends a row to `changes`, so calls share no row. Whatever moves a message
 -- between the states that are counted has to say so in that row. Maintenance adds the rows up into `tallies`, puts their
--- queues and topics on its `agenda`, and deletes them.
+-- queues and topics on its `agenda`, and deletes them. Floors rely on the rows too: a transaction that offers a message or
+-- gives a key a turn, and adds no row, could be passed over (see `pins.sql`).
 --
 -- The rows are indexed by their transactions, and `change_mark` says which transactions can still have any. So nobody
 -- reads past the deleted ones, even while an open transaction keeps them from being vacuumed.
@@ -38,7 +39,7 @@ declare
 begin
     select * into mark from change_mark where is_the_only_row;
     if not found or mark.first > pg_snapshot_xmax(pg_current_snapshot()) then
-        return row(true, '0', '{}', coalesce(mark.at, 0), 0)::change_mark;
+        return row(true, '0', '{}', coalesce(mark.at, 0), 0, null)::change_mark;
     end if;
     return mark;
 end $$;
@@ -60,6 +61,7 @@ create or replace function _take_changes(now bigint) returns boolean language pl
 declare
     step constant integer := 20000;
     mark change_mark := _change_mark();
+    were_open xid8[] := mark.open;
     seen record;
 begin
     if mark.at > now then
@@ -68,7 +70,7 @@ begin
     end if;
     if mark.at > now or mark.swept_at < now - 60000 then
         -- A mark that has come from another cluster can look right, so each is trusted for a minute only.
-        mark := row(true, '0', '{}', now, now);
+        mark := row(true, '0', '{}', now, now, null);
     elsif not exists (select from _changes_since(mark, 1)) and not exists (select from agenda where due_at <= now) then
         return false;
     end if;
@@ -85,17 +87,32 @@ begin
     ), listed as (
         insert into agenda as a select id, now from summed
         on conflict (id) do update set due_at = least(a.due_at, now), has_changed = true
+    ), remembered as (
+        -- Floors may have ignored these transactions. This one can make more changes, so its own are not known.
+        insert into late_commits
+        select writer, now, case when writer <> pg_current_xact_id() then array(
+            select distinct id from changes where xid = writer) end
+        from (
+            select open from unnest(were_open) open where pg_visible_in_snapshot(open, pg_current_snapshot())
+            union select pg_current_xact_id()) ended(writer)
+        on conflict (xid) do update set at = now
     )
     select pg_current_snapshot() snapshot, case when count(*) = step then max(xid) end unfinished
     into seen from taken where xid >= mark.first;
 
+    if mark.swept_at = now then
+        -- Floors that ignore a transaction last for no more than a minute after its end.
+        delete from late_commits where xid > '0' and at not between now - 60000 and now;
+    end if;
+
     mark.at := now;
+    mark.snapshot := seen.snapshot;
     mark.first := least(pg_snapshot_xmax(seen.snapshot), seen.unfinished);
     -- A snapshot does not list its own transaction, which may yet note changes.
     mark.open := array(
         select open from (select pg_snapshot_xip(seen.snapshot) union all select pg_current_xact_id()) listed(open)
         where open < mark.first);
     insert into change_mark select (mark).* on conflict (is_the_only_row)
-    do update set first = mark.first, open = mark.open, at = mark.at, swept_at = mark.swept_at;
+    do update set first = mark.first, open = mark.open, at = mark.at, swept_at = mark.swept_at, snapshot = mark.snapshot;
     return seen.unfinished is not null;
 end $$;

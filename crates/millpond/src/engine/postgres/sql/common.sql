@@ -206,7 +206,7 @@ create or replace function _lock_class(purpose text) returns integer language sq
         when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'replace' then 4
         when 'maintain' then 5 when 'schemas' then 6 when 'tickets' then 7 when 'bundles' then 8
         when 'dead_letters' then 9 when 'recount' then 10 when 'schedules' then 11
-        when 'finished' then 12 end;
+        when 'finished' then 12 when 'floors' then 13 end;
 
 create or replace function _lock(purpose text, id bigint) returns void language sql
     return pg_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);

@@ -4,102 +4,65 @@
 -- scans start at a floor, below which nothing waits and nothing ever will. A queue has one floor that is a time, and
 -- one that is a ticket (a sequence number) for each lane (a priority). The lines of its busy keys get one too.
 --
--- A transaction that commits late could add a row below a floor. To prevent that, each writer first pins the present
--- ticket and time, as shared advisory locks, and floors are not raised past a pin.
---
--- But one idle transaction would then hold back every floor. So a second row of floors *ignores* the transactions that
--- have stalled, and counts only while all of those are open, since nobody sees their rows until then. When one ends,
--- the row before counts again.
-
--- The key of a pin's advisory lock is its ticket or its time, plus one of these two bases.
-create or replace function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
-create or replace function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
-
--- Pins the present ticket and time, once in a transaction, and returns the time. Call it, or `_begin`, before taking a
--- ticket or writing a time. It is one expression, so that it is inlined.
-create or replace function _pin() returns bigint language sql
-    return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
-        pg_advisory_xact_lock_shared(_ticket_pins() + _last_ticket()),
-        pg_advisory_xact_lock_shared(_time_pins() + _now()),
-        set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
-
--- Calls `_mark_clock`, so that a later step back of the clock is noticed, and then `_pin`. A call that begins no lease
--- or wait needs only `_pin`. The condition is always true, and only puts the two steps in order.
-create or replace function _begin() returns bigint language sql
-    return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
-
--- Returns the transactions that have pins, with the ticket and the time that each has pinned. `xid` is null for this
--- transaction, for one that has written nothing, and for the very latest.
-create or replace function _pinning_transactions() returns table (xid xid8, ticket bigint, at bigint)
-language plpgsql as $$
-begin
-    return query
-    select (select open from pg_snapshot_xip(pg_current_snapshot()) open where open::xid = any(own_xids)),
-        pinned_ticket, pinned_at
-    from (
-        select array_agg(transactionid) filter (where locktype = 'transactionid' and mode = 'ExclusiveLock') own_xids,
-            min(pin - _ticket_pins()) filter (where pin >= _ticket_pins() and pin < _time_pins()) pinned_ticket,
-            min(pin - _time_pins()) filter (where pin between _time_pins() and _time_pins() + _never()) pinned_at
-        from pg_locks, lateral (
-            select case when locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
-                and database = (select oid from pg_database where datname = current_database())
-            then classid::bigint << 32 | objid::bigint end pin) keyed
-        group by virtualtransaction
-    ) holders where coalesce(pinned_ticket, pinned_at) is not null;
-end $$;
-
--- Returns the lowest ticket and time that are pinned, or else the present ones. A statement that starts afterwards sees
--- every row that there will ever be below them, except those of the transactions `ignored`.
---
--- `stalled` has the transactions to ignore next. They are at least half as old as the oldest, so that the floors which
--- ignore a transaction of an hour do not end with one of a second.
-create or replace function _lowest_pins(ignored xid8[], out ticket bigint, out at bigint, out stalled xid8[])
-language plpgsql as $$
-declare
-    stalled_after constant integer := 250;
-    -- Read these before the locks, so that a writer whose pin is missed gets a later ticket and time.
-    last_ticket bigint := pg_sequence_last_value('tickets');
-    now bigint := _now();
-begin
-    select least(last_ticket, min(pins.ticket)), least(now, min(pins.at)),
-        array_agg(xid) filter (where xid is not null and now - pins.at >= greatest(stalled_after, (now - oldest) / 2))
-    into ticket, at, stalled from (
-        select *, min(t.at) over () oldest from _pinning_transactions() t where (xid = any(ignored)) is not true
-    ) pins;
-end $$;
-
--- Returns whether all these transactions are still open, as far as the caller's snapshot shows.
-create or replace function _are_open(xids xid8[]) returns boolean language plpgsql stable as $$
-begin
-    return not exists (select from unnest(xids) xid where pg_visible_in_snapshot(xid, pg_current_snapshot()));
-end $$;
+-- A transaction that commits late could add a row below a floor. `pins.sql` prevents that.
 
 -- Returns the `lanes` of a queue without floors: one entry below every lane, so that one scan covers them all.
 create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
 
--- Returns whether stored floors can be used. They expire a minute after `scanned_at`, the last scan that used no
--- floors. They also expire when the clock steps back, since new rows could then get times below the floor.
+-- Returns whether stored floors can be used. A row that was changed by hand, or imported, could lie below them. So they
+-- expire a minute after `scanned_at`, the last scan that used no floors, though brokers renew them before that. They also
+-- expire when the clock steps back, since new rows could then get times below the floor.
 create or replace function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
     return at <= now and scanned_at between now - 60000 and now;
 
--- Returns a queue's floors. If it has no usable ones, they are all zero, and the serial is 0, or -1 if they have
--- expired.
-create or replace function _floors(wanted bigint, now bigint) returns floors language plpgsql as $$
+-- Returns floors that are all zero.
+create or replace function _no_floors(of_queue bigint, now bigint, serial bigint default 0) returns floors
+language sql immutable
+    return row(of_queue, serial, now, 0, _all_lanes(), '{0}', null, null)::floors;
+
+-- Returns how much room a key's floor leaves below its line, where a lease that is resumed late rejoins.
+create or replace function _room_below_line() returns integer language sql immutable return 32;
+
+-- Returns floors that no longer ignore the transactions which have ended. They go back to the pins of those that may have
+-- added rows. A publish notes no change, so for a topic's inbox any may have.
+create or replace function _lowered(f floors, is_inbox boolean) returns floors language plpgsql as $$
 declare
-    f floors;
+    late record;
 begin
-    select * into f from floors where queue_id = wanted and (ignored is null or _are_open(ignored))
-    order by serial desc limit 1;
-    if not found or not _are_fresh(f.at, f.scanned_at, now) then
-        return row(wanted, -found::integer, now, 0, _all_lanes(), '{0}', null, null)::floors;
+    select array_agg(p) filter (where not has_ended) open, min(ticket) filter (where may_have_added) ticket,
+        min(at) filter (where may_have_added) as at
+    into late from unnest(f.ignored) p, pg_visible_in_snapshot(xid, pg_current_snapshot()) has_ended,
+        coalesce(has_ended and (is_inbox or _may_have_changed(xid, f.queue_id))) may_have_added;
+    f.ignored := late.open;
+    if late.ticket is not null then
+        f.at := least(f.at, late.at);
+        f.tickets := array(select least(ticket, late.ticket) from unnest(f.tickets) ticket);
+        f.lines := (
+            select jsonb_object_agg(key, least(value::bigint, late.ticket - _room_below_line())) from jsonb_each(f.lines));
     end if;
     return f;
 end $$;
 
+-- Returns the floors that are stored under an id. If there are no usable ones, they are all zero, and the serial is 0, or
+-- -1 if they have expired.
+create or replace function _stored_floors(wanted bigint, now bigint, is_inbox boolean) returns floors language plpgsql as $$
+declare
+    f floors;
+begin
+    select * into f from floors where queue_id = wanted order by scanned_at desc, serial desc limit 1;
+    if not found or not _are_fresh(f.at, f.scanned_at, now) then
+        return _no_floors(wanted, now, -found::integer);
+    end if;
+    return case when f.ignored is null then f else _lowered(f, is_inbox) end;
+end $$;
+
+create or replace function _floors(wanted bigint, now bigint) returns floors language sql
+    return _stored_floors(wanted, now, is_inbox => false);
+
 -- Returns the floors of a topic's inbox. They are stored like those of a queue that has only the default lane, under
 -- the complement of the topic's id.
 create or replace function _inbox_floors(topic_id bigint) returns floors language sql
-    return _floors(~topic_id, _now());
+    return _stored_floors(~topic_id, _now(), is_inbox => true);
 
 create or replace function _inbox_floor(f floors) returns bigint language sql immutable
     return coalesce(f.tickets[2], 0);
@@ -115,6 +78,14 @@ create or replace function _line_floors(q queues, now bigint) returns jsonb lang
 create or replace function _line_effort() returns bigint language sql as $$
     select pg_stat_get_xact_tuples_returned('messages_in_line'::regclass)
         + pg_stat_get_xact_tuples_returned('messages_held'::regclass)
+$$;
+
+-- Returns how many entries of finished jobs a key's line may have before it gets a floor.
+create or replace function _tolerated_in_line() returns integer language sql immutable return 20;
+
+-- Returns how many entries of topics' inboxes this transaction has read.
+create or replace function _inbox_effort() returns bigint language sql as $$
+    select pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass)
 $$;
 
 -- Returns a measure of this transaction's index scanning, in entries and pages read. Callers raise the floors when a
@@ -171,8 +142,7 @@ begin
     return raised;
 end $$;
 
--- Returns the `lines` of `f` with new floors for the `busy` keys. Each leaves some room below its line, where a lease that
--- is resumed late rejoins.
+-- Returns the `lines` of `f` with new floors for the `busy` keys.
 create or replace function _raised_lines(f floors, busy text[], pinned_ticket bigint) returns jsonb language plpgsql as $$
 begin
     return coalesce(f.lines, '{}') || (
@@ -182,35 +152,95 @@ begin
         ), (
             select place from messages where queue_id = f.queue_id and key = of_key and place >= old and state = 'held'
             order by place limit 1
-        )) - 32)), '{}')
+        )) - _room_below_line())), '{}')
         from (select distinct unnest(array_remove(busy, null)) of_key) given, _line_floor(f.lines, of_key) old);
 end $$;
 
--- Raises floors as far as the pins and the waiting messages allow, and then adds rows that ignore stalled transactions.
+-- Stores floors in place of those that they were raised from, or of all the queue's if those were zero. They get a new
+-- row, because under an old snapshot each update would slow every later read.
+create or replace function _replace_floors(old floors, raised floors) returns void language plpgsql as $$
+begin
+    raised.serial := nextval('tickets');
+    insert into floors select (raised).*;
+    delete from floors where ctid = any(array(
+        select ctid from floors where queue_id = old.queue_id and serial <> raised.serial
+            and (scanned_at, serial) >= (case when old.serial > 0 then old.scanned_at else 0 end, old.serial)
+            and scanned_at <= case when old.serial > 0 then old.scanned_at else _never() end
+        for update skip locked));
+end $$;
+
+-- Raises floors as far as the pins and the waiting messages allow.
 create or replace function _raise_floors(f floors, in_use bigint[], busy_keys text[] default null) returns void
 language plpgsql as $$
 declare
     pinned record;
     raised floors;
 begin
-    while _is_read_committed() loop
-        pinned := _lowest_pins(f.ignored);
-        raised := _raised(f, in_use, pinned.ticket, pinned.at);
-        if busy_keys is not null then
-            raised.lines := _raised_lines(f, busy_keys, pinned.ticket);
+    if not _is_read_committed() then
+        return;
+    end if;
+    pinned := _lowest_pins(f.ignored);
+    raised := _raised(f, in_use, pinned.ticket, pinned.at);
+    raised.ignored := pinned.ignored;
+    if busy_keys is not null then
+        raised.lines := _raised_lines(f, busy_keys, pinned.ticket);
+    end if;
+    if raised is distinct from f then
+        perform _replace_floors(f, raised);
+    end if;
+end $$;
+
+-- Works a queue's floors out again from zero, and keeps those that still save anything.
+create or replace function _renew_floors(old floors) returns void language plpgsql as $$
+declare
+    zero floors := _no_floors(old.queue_id, _now());
+    pinned record := _lowest_pins(null);
+    effort bigint := _effort() + _inbox_effort();
+    renewed floors := _raised(zero, old.lanes[2:], pinned.ticket, pinned.at);
+    line record;
+    line_effort bigint;
+    keys text[];
+    places bigint[];
+begin
+    for line in select key, value::bigint place from jsonb_each(old.lines) loop
+        line_effort := _line_effort();
+        -- Only the holder of the queue's gate may raise a key's floor, since a lease that resumes goes by that.
+        line.place := least(line.place, _line_floor(_raised_lines(zero, array[line.key], pinned.ticket), line.key));
+        if _line_effort() - line_effort > _tolerated_in_line() then
+            keys := array_append(keys, line.key);
+            places := array_append(places, line.place);
         end if;
-        if raised is distinct from f then
-            -- Insert a new row, because under an old snapshot each update would slow every later read.
-            raised.serial := nextval('tickets');
-            insert into floors select (raised).*;
-            delete from floors where ctid = any(array(
-                select ctid from floors where queue_id = f.queue_id and serial >= f.serial and serial < raised.serial
-                for update skip locked));
-        end if;
-        exit when pinned.stalled is null;
-        -- The next serial number keeps this row from being deleted, since it has to outlast the one that ignores more.
-        f := raised;
-        f.serial := raised.serial + 1;
-        f.ignored := raised.ignored || pinned.stalled;
     end loop;
+    renewed.lines := (select jsonb_object_agg(key, place) from unnest(keys, places) given(key, place));
+    renewed.ignored := pinned.ignored;
+    if keys is not null or _effort() + _inbox_effort() - effort > 1000 + 100 * cardinality(old.lanes) then
+        perform _replace_floors(zero, renewed);
+    else
+        delete from floors where ctid = any(array(select ctid from floors where queue_id = old.queue_id for update skip locked));
+    end if;
+end $$;
+
+-- Renews, for a tenth of a second or so, the floors that are halfway to expiring, and returns whether it has left any.
+-- Beside a long transaction a scan without floors takes long, and here no call waits for it.
+create or replace function _call_renew_floors(lock_timeout_ms integer) returns boolean language plpgsql as $$
+declare
+    stop_at timestamptz := clock_timestamp() + '100 ms';
+    f floors;
+begin
+    perform _set_lock_timeout(lock_timeout_ms);
+    if not _try_lock('floors', 0) then
+        return false;
+    end if;
+    for f in
+        select * from (
+            select distinct on (queue_id) * from floors where queue_id is not null
+            order by queue_id desc, scanned_at desc, serial desc
+        ) newest where scanned_at < _now() - 30000 order by scanned_at
+    loop
+        perform _renew_floors(f);
+        if clock_timestamp() > stop_at then
+            return true;
+        end if;
+    end loop;
+    return false;
 end $$;

@@ -97,6 +97,7 @@ begin
     if exists (select from turns where queue_id = q.id and at > latest) then
         update turns set at = _begin() where ctid = any(array(
             select ctid from turns where queue_id = q.id and at > latest for update skip locked));
+        perform _note_change(q.id);
     end if;
 end $$;
 
@@ -162,7 +163,7 @@ begin
                 and coalesce(lane, 1) < 1 and coalesce(array_position(rows, ctid), 0) = 0
             order by place for update skip locked)) locked(row)
     ) lost where m.ctid = lost.row;
-    perform _note_keys(q, now, array[of_key]);
+    perform _note_keys(q, now, array[of_key]), _note_change(q.id);
     return false;
 end $$;
 

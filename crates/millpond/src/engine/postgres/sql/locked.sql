@@ -30,13 +30,14 @@ begin
 end $$;
 
 -- Applies a queue's postponed extensions, or those of the messages `only_of`, unless their rows are still locked. It
--- drops those whose leases have ended.
-create or replace function _apply_postponed_extensions(q queues, only_of uuid[] default null) returns void
+-- drops those whose leases have ended, and returns how many it has applied or dropped.
+create or replace function _apply_postponed_extensions(q queues, only_of uuid[] default null) returns integer
 language plpgsql as $$
 declare
     lease record;
     job record;
     extension postponed_extensions;
+    handled integer := 0;
 begin
     for lease in
         select distinct identity, token from postponed_extensions
@@ -60,8 +61,10 @@ begin
             update messages set extensions = extensions + 1, lease_length = extension.lease_length, first_end = null,
                 at = greatest(at, extension.at), progress = coalesce(extension.progress, progress)
             where ctid = job.ctid returning ctid into job;
+            handled := handled + 1;
         end loop;
     end loop;
+    return handled;
 end $$;
 
 -- Settles as `_call_settle` does, but waits for no job's lock. The outcome of a claim that has to be tried again is

@@ -150,8 +150,8 @@ end $$;
 create or replace function _call_maintain(lock_timeout_ms integer, out handled bigint, out has_more boolean)
 language plpgsql as $$
 declare
-    -- Each visit is a subtransaction, and more than 64 of those would slow every snapshot of the cluster.
-    most_visits constant integer := 50;
+    -- A visit takes up to two subtransactions, and more than 64 of those would slow every snapshot of the cluster.
+    most_visits constant integer := 30;
     visits integer := 0;
     now bigint := _now();
     stop_at timestamptz;

@@ -144,7 +144,9 @@ begin
     end loop;
     -- Raising a key's floor writes those of all keys again, so the more there are, the more it has to save.
     line_effort := _line_effort() - line_effort - 300 - 10 * cardinality(rows) - coalesce(pg_column_size(f.lines), 0) / 32;
-    if has_gate and line_effort > 0 and line_effort > 100 * (select count(distinct key) from unnest(keys) key) then
+    if has_gate and line_effort > 0
+        and line_effort > _tolerated_in_line() * (select count(distinct key) from unnest(keys) key)
+    then
         perform _raise_floors(f, lanes, keys);
     elsif _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
@@ -194,11 +196,11 @@ begin
         ) ready limit wanted)
     into of_queue, lease, max_attempts, timeout, has_concurrency, rows
     from queues plain left join lateral (
-        select at, scanned_at, lanes, tickets from floors
-        where queue_id = plain.id and (ignored is null or _are_open(ignored)) order by serial desc limit 1
+        select at, scanned_at, lanes, tickets, ignored from floors
+        where queue_id = plain.id order by scanned_at desc, serial desc limit 1
     ) f on true
     where may_be_plain and plain.name = queue and not plain.paused and coalesce(plain.concurrency, plain.rate_limit) is null
-        and coalesce(_are_fresh(f.at, f.scanned_at, now), true)
+        and coalesce(_are_fresh(f.at, f.scanned_at, now), true) and (f.ignored is null or _can_still_ignore(f.ignored, plain.id))
         -- With `state in (…)`, the planner would scan the whole index and filter it.
         and not exists (
             select from (select unnest('{leased,scheduled}'::state[]) state) timed, lateral (

@@ -46,7 +46,7 @@ end $$;
 
 -- Expires messages, lapses leases, readies messages that are due, and gives keys their turns. Returns how many it
 -- handled. Work on keys needs the queue's gate (see `limits.sql`), which only a receive waits for.
-create or replace function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
+create or replace function _do_due_work(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
 returns integer language plpgsql as $$
 declare
     step constant integer := 1000;
@@ -58,9 +58,6 @@ declare
     has_gate boolean;
     handled integer;
 begin
-    if _next_event(f, now) is null then
-        return 0;
-    end if;
     needs_gate := exists (select from turns where queue_id = q.id and at between f.at and now) or exists (
         select from (
             select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
@@ -85,7 +82,7 @@ begin
         perform _requeue(q, now, 'expire', rows, null, array_fill('expired'::text, array[handled]));
     end if;
 
-    perform _apply_postponed_extensions(q);
+    handled := handled + _apply_postponed_extensions(q);
     -- An older snapshot cannot see the extensions that were postponed since, so it ends only what was over by then.
     seen_at := now - case when _is_read_committed() then 0
         else extract(epoch from clock_timestamp() - transaction_timestamp()) * 1000 end;
@@ -113,12 +110,38 @@ begin
         -- under the new limits.
         q := _queue(q.name);
         perform _offer_held(q, turn_keys, now), _remember_gate(q);
+        perform _note_change(q.id) where cardinality(turn_keys) > 0;
         handled := handled + cardinality(turn_keys);
         if first_turn > 0 then
             handled := handled + _ready_due(q, f, now, step, true, null);
         end if;
     end if;
     return handled;
+end $$;
+
+-- Does a step of a queue's due work, if there is any, and returns how many items it handled.
+create or replace function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
+returns integer language plpgsql as $$
+declare
+    first_due bigint := _next_event(f, now);
+    handled integer;
+begin
+    if first_due is null then
+        return 0;
+    elsif first_due > now - 100 or not is_broker then
+        return _do_due_work(q, f, now, is_broker, is_receive);
+    end if;
+    -- Work that is overdue may be locked by an open transaction, and then every call comes here. They would all take turns
+    -- if each kept the queue's locks until it commits, so one that finds nothing to do rolls back to free them.
+    begin
+        handled := _do_due_work(q, f, now, is_broker, is_receive);
+        if handled = 0 then
+            raise sqlstate 'MP000';
+        end if;
+        return handled;
+    exception when sqlstate 'MP000' then
+        return 0;
+    end;
 end $$;
 
 -- Returns how long a finished message is kept in this state, whatever `keep_last` says, or null for ever.

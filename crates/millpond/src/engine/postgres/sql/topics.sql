@@ -81,10 +81,10 @@ end $$;
 create or replace function _has_inbox(t topics) returns boolean language plpgsql as $$
 declare
     f floors := _inbox_floors(t.id);
-    entries_read bigint := pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass);
+    entries_read bigint := _inbox_effort();
     has_any boolean := exists (select from inbox where topic_id = t.id and ticket >= _inbox_floor(f));
 begin
-    if pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass) - entries_read > 1000 then
+    if _inbox_effort() - entries_read > 1000 then
         perform _raise_floors(f, '{}');
     end if;
     return has_any;

@@ -140,9 +140,13 @@ do $$ begin
     perform setval('schedule_creations', count(*) + 1) from schedules;
 end $$;
 
--- Floors hold only while all the transactions that they have `ignored` are open. `lines` has, by key, the place
--- from which a busy key's line can be scanned. A topic's inbox has floors too.
-alter table floors add column ignored xid8[], add column lines jsonb;
+-- The ticket and the time below which a transaction writes nothing: see `pins.sql`.
+create type pin as (xid xid8, ticket bigint, at bigint);
+
+-- Floors can have passed the pins of the transactions that they have `ignored`. `lines` has, by key, the place from which
+-- a busy key's line can be scanned. A topic's inbox has floors too. The newest row of a queue's latest scan counts.
+alter table floors add column ignored pin[], add column lines jsonb,
+    drop constraint floors_pkey, add primary key (queue_id, scanned_at, serial);
 -- A compressed value would be expanded again for each key that is looked up in it.
 alter table floors alter column lines set storage external;
 alter table topics drop column inbox_floor;
@@ -169,8 +173,13 @@ create table change_mark (
     open xid8[] not null,
     -- When maintenance last took changes or visited anything, and when it last looked for changes without this mark.
     at bigint not null,
-    swept_at bigint not null
+    swept_at bigint not null,
+    -- What maintenance saw when it last took changes.
+    snapshot pg_snapshot
 ) with (fillfactor = 50);
+
+-- The `ids` in the changes of each transaction that was open at a mark and has lately ended, or null if they are not known.
+create table late_commits (xid xid8 primary key, at bigint not null, ids bigint[]);
 
 -- The sums of the changes that maintenance has taken: see `counts.sql`. They lack what a queue held before this version,
 -- until it `is_counted`.
@@ -340,7 +349,7 @@ begin
     alter table bundles replica identity full;
     alter table changes replica identity full;
     foreach name in array array['packs', 'replaceable', 'bundles', 'members', 'followers', 'bundle_notes', 'changes',
-        'agenda', 'events', 'topics', 'groups', 'schedules'] loop
+        'late_commits', 'agenda', 'events', 'topics', 'groups', 'schedules'] loop
         execute format(
             'alter table %I set (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000,
                 autovacuum_vacuum_cost_delay = 1, vacuum_index_cleanup = on, vacuum_truncate = false)',
