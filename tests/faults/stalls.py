@@ -24,6 +24,9 @@ from tests.faults.workload import Workload
 from tests.servers import JsonConnection, Postgres, Refused, Server, eventually
 
 STALL_SECONDS = [0, 0, 0.1, 0.5, 2, 8, 20]
+# Tables need room for all that passes during the longest transaction and until the next vacuum. This
+# length comes again and again, so that both halves of the run have the same worst case.
+LONG_STALL_SECONDS = 75
 SIZES = """select relname, pg_total_relation_size(oid) / 1048576.0 from pg_class
     where relnamespace = 'millpond'::regnamespace and relkind = 'r'"""
 
@@ -31,22 +34,23 @@ SIZES = """select relname, pg_total_relation_size(oid) / 1048576.0 from pg_class
 class Application:
     """Uses the workload's queue and topic in transactions, which stall and then end either way."""
 
-    def __init__(self, url, load):
+    def __init__(self, url, load, stall_seconds):
         self.connection = psycopg.connect(url)
         self.servers = load.servers
         self.history = load.history
         self.published = {True: set(), False: set()}
+        self.stall_seconds = stall_seconds
         self.stalls = 0
 
-    def run(self, until):
+    def run(self, until, actions):
         with self.connection:
             while time.monotonic() < until:
-                random.choice([self.send, self.ack, self.publish, self.take_gate])()
+                random.choice(actions)(self)
 
     def stall(self):
         """Waits with the transaction open, and returns whether it is to commit."""
         self.stalls += 1
-        time.sleep(random.choice(STALL_SECONDS))
+        time.sleep(random.choice(self.stall_seconds))
         return random.random() < 0.6
 
     def end(self, commits):
@@ -189,9 +193,13 @@ def main(seconds):
             for load in [("bulk", 10, 100), ("quiet", 20, 1), ("gated", 1, 5)]
         )
         load = Workload(servers, pause=0.1)
-        applications = [Application(database.url, load) for _ in range(6)]
+        usual = [Application(database.url, load, STALL_SECONDS) for _ in range(6)]
+        slow = Application(database.url, load, [LONG_STALL_SECONDS])
+        applications = [*usual, slow]
+        actions = [Application.send, Application.publish, Application.ack, Application.take_gate]
         with processes, ThreadPoolExecutor(len(applications)) as threads:
-            running = [threads.submit(application.run, until) for application in applications]
+            running = [threads.submit(application.run, until, actions) for application in usual]
+            running.append(threads.submit(slow.run, until, actions[:2]))
             time.sleep(seconds / 2)
             halfway = sizes(database)
             time.sleep(seconds / 2)
