@@ -54,6 +54,17 @@ conformance! {
         assert!(pond.send(Q, NewMessage::new("again").id("x")).await.unwrap().duplicate);
     }
 
+    async fn a_commits_sends_go_before_the_job_that_it_makes_a_dead_letter(pond) {
+        pond.set(to(DEAD)).await;
+        pond.configure(DEAD, SettingsChange::new().max_messages(1)).await.unwrap();
+        pond.put(NewMessage::new("job").id("x")).await;
+        let commit = Commit::new().nack(Q, pond.take().await.receipt, Nack::new().dead());
+        let sent = pond.commit(commit.send(DEAD, NewMessage::new("report").id("x"))).await.unwrap();
+        assert!(!sent[0].duplicate);
+        assert_eq!(bodies(&[letter(&pond).await, letter(&pond).await]), ["report", "job"]);
+        assert_eq!(pond.counts().await, [0; 4]);
+    }
+
     async fn a_job_stays_dead_if_it_expired_or_its_target_cannot_be_made(pond) {
         pond.set(to(DEAD)).await;
         pond.ended(&pond.put(NewMessage::new("expired").ttl(BRIEF)).await).await;

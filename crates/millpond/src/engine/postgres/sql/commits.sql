@@ -52,6 +52,7 @@ declare
     f floors;
     queue text;
     is_lone_send boolean := sources is null and cardinality(targets) = 1;
+    nacks_and_sends boolean := cardinality(targets) > 0 and actions && '{nack,drop}';
     are_claims_locked boolean := false;
     settled record;
     first integer := 1;
@@ -106,6 +107,8 @@ begin
         end if;
         if actions[1] = 'lock' then
             perform _refuse_double_settlement(sources, receipts, is_late);
+        elsif nacks_and_sends then
+            perform _defer_dead_letters();
         end if;
         -- Consecutive receipts with the same queue, action and arguments are settled in one call.
         for settled in
@@ -171,6 +174,9 @@ begin
     end loop;
     if all_options is not null then
         perform _join_bundles(now, sent_queues, sent_ids, all_options, are_duplicates);
+    end if;
+    if nacks_and_sends then
+        perform _move_deferred_dead_letters();
     end if;
     if lock_timeout_ms is not null and _has_left_notes() then
         perform _follow_up();

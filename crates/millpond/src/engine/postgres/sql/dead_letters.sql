@@ -72,3 +72,41 @@ begin
         perform _notify('q', target.name);
     end if;
 end $$;
+
+-- Has the jobs that fail from now on stay dead in their queues, until `_move_deferred_dead_letters`. A commit's own sends
+-- go first, so that a job which it nacks takes neither their ids nor their room in the dead-letter queue.
+create or replace function _defer_dead_letters() returns text language sql
+    return set_config('millpond.dead_letters', '[]', true);
+
+create or replace function _deferred_dead_letters() returns jsonb language sql stable
+    return nullif(current_setting('millpond.dead_letters', true), '')::jsonb;
+
+-- A deferred job is found again by its time and ticket, since a send may free its id, which moves its row.
+create or replace function _move_or_defer_dead_letters(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
+begin
+    if _deferred_dead_letters() is null then
+        perform _move_dead_letters(q, now, rows);
+    else
+        perform set_config('millpond.dead_letters', (_deferred_dead_letters() || jsonb_build_object('queue', q.name,
+            'died_at', now, 'tickets', array(select ticket from messages where ctid = any(rows))))::text, true);
+    end if;
+end $$;
+
+create or replace function _move_deferred_dead_letters() returns void language plpgsql as $$
+declare
+    deferred record;
+    q queues;
+    rows tid[];
+begin
+    for deferred in select * from jsonb_to_recordset(_deferred_dead_letters()) listed(queue text, died_at bigint, tickets bigint[]) loop
+        q := _queue(deferred.queue);
+        rows := array(
+            select ctid from messages
+            where queue_id = q.id and state = 'dead' and at = deferred.died_at and ticket = any(deferred.tickets));
+        perform _note_leaving(q.id, rows);
+        perform _move_dead_letters(q, _now(), rows) where q.dead_letter_queue <> q.name;
+        -- The rows that have not moved are still there.
+        perform _note_states(q.id, array(select state from messages where ctid = any(rows)));
+    end loop;
+    perform set_config('millpond.dead_letters', '', true);
+end $$;

@@ -102,7 +102,7 @@ begin
         -- `_requeue` has already recorded the last attempt, assigned a new ticket, and added the key to `turns` so that
         -- its next message is considered. Only the change of state is left.
         if ending = 'failed' and q.dead_letter_queue <> q.name then
-            perform _move_dead_letters(q, now, rows);
+            perform _move_or_defer_dead_letters(q, now, rows);
         end if;
         update messages m set state = 'dead', at = now, lane = null, place = null where m.ctid = any(rows);
         get diagnostics died = row_count;
