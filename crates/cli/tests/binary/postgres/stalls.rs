@@ -98,6 +98,53 @@ async fn renewed_floors_spare_calls_the_scan_and_last_only_while_they_save_anyth
 }
 
 #[tokio::test]
+async fn renewed_floors_do_not_pass_a_lease_that_is_resuming() {
+    let (database, client) = inside().await;
+    let stalled = connect_in_schema(&database).await;
+    let resuming = connect_in_schema(&database).await;
+    let reader = connect(&database.url).await;
+    sql(&reader, "begin isolation level repeatable read; select").await;
+    sql(&client, "update defaults set key_concurrency = 2").await;
+    sql(&client, "select send('jobs', 'late', key => 'k', max_attempts => 1)").await;
+    let late = sql(&client, "select receipt from receive('jobs', 1, '1 s')").await.remove(0);
+    database.set_clock_ahead_by(2000);
+    sql(&client, "select maintain()").await;
+    sql(&stalled, "begin; select send('jobs', 'stalled', key => 'k')").await;
+    database.set_clock_ahead_by(3000);
+    let pass =
+        "select send('jobs', '', key => 'k'); select ack('jobs', receipt) from receive('jobs')";
+    for _ in 0..60 {
+        sql(&client, pass).await;
+    }
+    sql(&client, "select _raise_floors(_floors(_id_of('jobs'), _now()), '{}', '{k}')").await;
+    sql(&stalled, "commit").await;
+
+    database.set_clock_ahead_by(35_000);
+    let running = sql(&client, "select receipt from receive('jobs')").await.remove(0);
+    sql(&resuming, &format!("begin; select extend('jobs', '{late}', '1 h', late => true)")).await;
+    sql(&client, &format!("select ack('jobs', '{running}')")).await;
+    sql(&client, "select _call_renew_floors(100)").await;
+    sql(&resuming, "commit").await;
+    sql(&client, "select send_batch('jobs', '{a,b}'::text[], keys => '{k,k}')").await;
+    assert_eq!(sql(&client, "select body from receive('jobs', 2)").await, ["a"]);
+}
+
+#[tokio::test]
+async fn renewed_floors_do_not_pass_a_job_that_is_being_imported() {
+    let (database, client) = inside().await;
+    let _stalled = pass_jobs_beside(&database, &client, "select send('other', '')").await;
+    let importer = connect_in_schema(&database).await;
+    let import = "begin; select _call_restore(100, 'jobs',
+        '[{\"state\": \"scheduled\", \"at\": 1, \"created_at\": 1, \"attempts\": 0, \"extensions\": 0, \"has_lapsed\": false}]',
+        '{overdue}', '{true}', '{id}', null, null, null, null, null, null)";
+    database.set_clock_ahead_by(35_000);
+    sql(&importer, import).await;
+    sql(&client, "select _call_renew_floors(100)").await;
+    sql(&importer, "commit").await;
+    assert_eq!(sql(&client, "select body from receive('jobs')").await, ["overdue"]);
+}
+
+#[tokio::test]
 async fn a_stalled_send_slows_no_queue_and_is_still_next_when_it_commits() {
     for (queue, end, next) in
         [("other", "commit", "last"), (Q, "commit", "stalled"), (Q, "rollback", "last")]

@@ -88,7 +88,7 @@ begin
         insert into agenda as a select id, now from summed
         on conflict (id) do update set due_at = least(a.due_at, now), has_changed = true
     ), remembered as (
-        -- Floors may have ignored these transactions. This one can make more changes, so its own are not known.
+        -- Floors may have ignored these transactions. The current one may change more queues, so its `ids` are null.
         insert into late_commits
         select writer, now, case when writer <> pg_current_xact_id() then array(
             select distinct id from changes where xid = writer) end

@@ -9,9 +9,10 @@
 -- Returns the `lanes` of a queue without floors: one entry below every lane, so that one scan covers them all.
 create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
 
--- Returns whether stored floors can be used. A row that was changed by hand, or imported, could lie below them. So they
--- expire a minute after `scanned_at`, the last scan that used no floors, though brokers renew them before that. They also
--- expire when the clock steps back, since new rows could then get times below the floor.
+-- Returns whether stored floors can be used. A row could lie below them if it was changed by hand, imported, or sent by
+-- version 1's functions, which note no change. So they expire a minute after `scanned_at`, the last scan that used no
+-- floors, though brokers renew them before that. They also expire when the clock steps back, since new rows could then
+-- get times below the floor.
 create or replace function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
     return at <= now and scanned_at between now - 60000 and now;
 
@@ -156,8 +157,8 @@ begin
         from (select distinct unnest(array_remove(busy, null)) of_key) given, _line_floor(f.lines, of_key) old);
 end $$;
 
--- Stores floors in place of those that they were raised from, or of all the queue's if those were zero. They get a new
--- row, because under an old snapshot each update would slow every later read.
+-- Stores floors in place of `old`, which they were raised from. If `old` is not a stored row, they replace all the
+-- queue's rows. They get a new row, because under an old snapshot each update would slow every later read.
 create or replace function _replace_floors(old floors, raised floors) returns void language plpgsql as $$
 begin
     raised.serial := nextval('tickets');
@@ -202,9 +203,10 @@ declare
     keys text[];
     places bigint[];
 begin
-    for line in select key, value::bigint place from jsonb_each(old.lines) loop
+    -- Only the holder of the queue's gate may raise a key's floor, since a resumed lease takes a place no lower than the
+    -- floor that it has read. So these go no higher than they now are, after the pins were read.
+    for line in select key, value::bigint place from jsonb_each((_lowered(old, is_inbox => false)).lines) loop
         line_effort := _line_effort();
-        -- Only the holder of the queue's gate may raise a key's floor, since a lease that resumes goes by that.
         line.place := least(line.place, _line_floor(_raised_lines(zero, array[line.key], pinned.ticket), line.key));
         if _line_effort() - line_effort > _tolerated_in_line() then
             keys := array_append(keys, line.key);
@@ -220,8 +222,8 @@ begin
     end if;
 end $$;
 
--- Renews, for a tenth of a second or so, the floors that are halfway to expiring, and returns whether it has left any.
--- Beside a long transaction a scan without floors takes long, and here no call waits for it.
+-- Renews the floors that are halfway to expiring, and returns whether it has run out of time, a tenth of a second.
+-- Beside a long transaction a scan without floors takes long, so brokers do this in the background.
 create or replace function _call_renew_floors(lock_timeout_ms integer) returns boolean language plpgsql as $$
 declare
     stop_at timestamptz := clock_timestamp() + '100 ms';

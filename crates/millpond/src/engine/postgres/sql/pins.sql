@@ -60,7 +60,8 @@ begin
     where not exists (select from unnest(ignored) old where old.xid = p.xid);
 end $$;
 
--- Returns whether a transaction has ended, and may have changed a queue. If nothing says that it has not, it may have.
+-- Returns whether a transaction has ended, and may have changed a queue. If maintenance has taken its changes without
+-- recording them in `late_commits`, the answer is true.
 create or replace function _may_have_changed(writer xid8, of_queue bigint) returns boolean language plpgsql stable as $$
 begin
     if not pg_visible_in_snapshot(writer, pg_current_snapshot()) then

@@ -106,7 +106,8 @@ begin
     into added, held_keys, linked, states from stored;
     perform _note_states(q.id, states), _note_keys(q, now, held_keys), _link_imported(q, linked);
     -- Scans start at the queue's floors, and would miss imported messages with earlier times. So drop the floors,
-    -- and the marks among the finished jobs.
+    -- and the marks among the finished jobs. The lock keeps brokers from renewing floors until they can see these rows.
+    perform _lock_among_brokers('floors', 0);
     delete from floors where queue_id = q.id;
     delete from keeping where queue_id = q.id;
     return added;

@@ -179,6 +179,7 @@ create table change_mark (
 ) with (fillfactor = 50);
 
 -- The `ids` in the changes of each transaction that was open at a mark and has lately ended, or null if they are not known.
+-- Those that rolled back have none, and maintenance's own transactions are here too.
 create table late_commits (xid xid8 primary key, at bigint not null, ids bigint[]);
 
 -- The sums of the changes that maintenance has taken: see `counts.sql`. They lack what a queue held before this version,
