@@ -73,22 +73,22 @@ begin
     end if;
 end $$;
 
--- Has the jobs that fail from now on stay dead in their queues, until `_move_deferred_dead_letters`. A commit's own sends
--- go first, so that a job which it nacks takes neither their ids nor their room in the dead-letter queue.
+-- Keeps jobs that fail from now on dead in their own queues, until `_move_deferred_dead_letters`. A commit's own sends go
+-- first, so that a job which it nacks takes neither their ids nor their room in the dead-letter queue. The setting is a
+-- JSON list without its closing bracket, so that adding to it parses nothing.
 create or replace function _defer_dead_letters() returns text language sql
-    return set_config('millpond.dead_letters', '[]', true);
-
-create or replace function _deferred_dead_letters() returns jsonb language sql stable
-    return nullif(current_setting('millpond.dead_letters', true), '')::jsonb;
+    return set_config('millpond.dead_letters', '[{}', true);
 
 -- A deferred job is found again by its time and ticket, since a send may free its id, which moves its row.
 create or replace function _move_or_defer_dead_letters(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
+declare
+    deferred text := current_setting('millpond.dead_letters', true);
 begin
-    if _deferred_dead_letters() is null then
-        perform _move_dead_letters(q, now, rows);
+    if deferred <> '' then
+        perform set_config('millpond.dead_letters', deferred || ',' || json_build_object('queue', q.name, 'died_at', now,
+            'tickets', array(select ticket from messages where ctid = any(rows))), true);
     else
-        perform set_config('millpond.dead_letters', (_deferred_dead_letters() || jsonb_build_object('queue', q.name,
-            'died_at', now, 'tickets', array(select ticket from messages where ctid = any(rows))))::text, true);
+        perform _move_dead_letters(q, now, rows);
     end if;
 end $$;
 
@@ -98,7 +98,11 @@ declare
     q queues;
     rows tid[];
 begin
-    for deferred in select * from jsonb_to_recordset(_deferred_dead_letters()) listed(queue text, died_at bigint, tickets bigint[]) loop
+    for deferred in
+        select * from json_to_recordset((current_setting('millpond.dead_letters') || ']')::json)
+            listed(queue text, died_at bigint, tickets bigint[])
+        where queue is not null
+    loop
         q := _queue(deferred.queue);
         rows := array(
             select ctid from messages

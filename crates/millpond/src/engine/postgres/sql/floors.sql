@@ -204,7 +204,7 @@ declare
     places bigint[];
 begin
     -- Only the holder of the queue's gate may raise a key's floor, since a resumed lease takes a place no lower than the
-    -- floor that it has read. So these go no higher than they now are, after the pins were read.
+    -- floor that it has read. So each is capped at its present value, which is read after the pins.
     for line in select key, value::bigint place from jsonb_each((_lowered(old, is_inbox => false)).lines) loop
         line_effort := _line_effort();
         line.place := least(line.place, _line_floor(_raised_lines(zero, array[line.key], pinned.ticket), line.key));
