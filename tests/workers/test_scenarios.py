@@ -193,20 +193,22 @@ def test_a_job_whose_delivery_is_lost_comes_after_its_lease(stage):
 
 
 @pytest.mark.parametrize("worker", WORKERS)
-def test_a_job_that_a_transaction_has_locked_costs_its_neighbour_nothing(worker):
+def test_jobs_that_a_transaction_has_locked_hold_up_no_other(worker):
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(Postgres())
         stage = Stage(WORKERS[worker], ["--postgres", database.url], stack)
-        # A job with a key is stopped as soon as its lease cannot be extended.
-        locked, neighbour = stage.start("locked"), stage.start("neighbour", key="k")
+        succeeding, failing = stage.start("succeeding"), stage.start("failing", max_attempts=1)
         with psycopg.connect(database.url) as application:
-            application.execute("select millpond.cancel('scenarios', 'locked')")
-            stage.wait_for_extensions("neighbour", 1)
-            locked.succeed()
-            # By now the server has given up on the first ack, and the neighbour's has to wait for
-            # the second, which takes longer than a lease.
-            stage.wait_for_extensions("neighbour", 6)
-            neighbour.succeed()
-            assert stage.outcomes("neighbour") == ["done"]
-            assert stage.job("neighbour")["last_error"] is None
+            for name in ["succeeding", "failing"]:
+                application.execute("select millpond.cancel('scenarios', %s)", (name,))
+            succeeding.succeed()
+            failing.fail()
+            # Each starts only once the last is acked, and they take longer than the locked leases.
+            for name in ["first", "second"]:
+                run = stage.start(name, key="k")
+                stage.wait_for_extensions(name, 2)
+                run.succeed()
+                assert stage.outcomes(name) == ["done"]
+            application.rollback()
+        assert (stage.outcomes("succeeding"), stage.outcomes("failing")) == (["done"], ["failed"])
         stage.stop_worker()

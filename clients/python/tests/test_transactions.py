@@ -306,7 +306,7 @@ def test_a_finish_that_is_not_committed_finishes_nothing_and_stops_no_other_job(
         )
         forgotten = client.send("default", {}, headers={"task": "forget_to_commit"}, lease=2)
         eventually(lambda: "forget_to_commit " in worker.output)
-        # The worker's report on the first job waits for the open transaction, which this one ends.
+        # The first job is locked against its report until this one ends the open transaction.
         client.send("default", {}, headers={"task": "roll_back"}, delay=1)
         attempts = client.message("default", forgotten.id, wait=TIMEOUT).attempts
         assert [attempt.outcome == "done" for attempt in attempts] == [False, True]

@@ -6,7 +6,8 @@ use crate::internal::*;
 use crate::{Delivery, Json, Limit, Nack, Outcome, Receive, Settlement};
 
 /// A receive from several queues, and the settlements to make before it. Unlike in a
-/// [`Commit`](crate::Commit), each settlement succeeds or fails by itself.
+/// [`Commit`](crate::Commit), each settlement succeeds or fails by itself. Repeat one whose outcome is
+/// [`Outcome::Locked`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Exchange(ExchangeParts);

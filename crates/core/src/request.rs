@@ -248,6 +248,9 @@ pub enum Outcome {
     LeaseLost,
     /// The message is done, canceled or purged, and nothing changed.
     Gone,
+    /// An open transaction on PostgreSQL holds the job, and nothing changed, so try again. Only an
+    /// exchange answers this. Other calls wait up to five seconds for the transaction.
+    Locked,
     /// An outcome from a later release.
     #[serde(other)]
     Unknown,
@@ -255,7 +258,7 @@ pub enum Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["ok", "lease_lost", "gone", "unknown"][*self as usize])
+        f.write_str(["ok", "lease_lost", "gone", "locked", "unknown"][*self as usize])
     }
 }
 

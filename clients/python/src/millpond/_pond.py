@@ -22,7 +22,7 @@ from ._client import Client
 from ._errors import InUse, JobFailed, NotFound, UnknownTask
 from ._replies import Message
 from ._running import RunningJob
-from ._server import Login, Server
+from ._server import Login, Server, path
 from ._steps import run
 from ._task import Task
 
@@ -230,8 +230,8 @@ class Pond:
         self._report(settlement.verb, job, settlement.fields)
 
     def _report(self, verb: str, job: RunningJob, fields: str) -> None:
-        request = _attempts.report([(verb, job.queue, job._delivery["receipt"], fields)])
-        run(self._server.call("POST", "/api/receive", request))
+        request = f'{{"receipts":["{job._delivery["receipt"]}"],"late":true{fields}}}'
+        run(self._server.call("POST", path("queues", job.queue, verb), request.encode()))
 
     def _raise_for_dead_jobs(self, allow_dead: bool) -> None:
         errors, self._errors = self._errors, {}

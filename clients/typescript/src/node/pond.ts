@@ -10,8 +10,8 @@ import { sleep } from "../durations.js";
 import { InUse, JobFailed, messageOf, unlessNotFound } from "../errors.js";
 import type { Delivery, Message } from "../replies.js";
 import { RunningJob } from "../running-job.js";
-import { Server, type StandIn } from "../server.js";
-import { type Entry, report } from "../settlements.js";
+import { Server, type StandIn, path } from "../server.js";
+import type { Entry } from "../settlements.js";
 import type { AnyTask, Task } from "../task.js";
 import { type Process, serve } from "./serve.js";
 
@@ -106,8 +106,9 @@ export class Pond {
         errors.set(JSON.stringify([job.queue, job.id]), { job, error });
         return fail(job, error);
       });
-      for (const entry of [...reports.slice(-1), { ...settlement, job: delivery }]) {
-        await this.#standIn.server.call("POST", "/api/receive", report([entry]));
+      for (const { verb, fields } of [...reports.slice(-1), settlement]) {
+        const request = `{"receipts":["${delivery.receipt}"],"late":true${fields}}`;
+        await this.#standIn.server.call("POST", path("queues", delivery.queue, verb), request);
       }
     }
     for (const { job, error } of allowDead ? [] : errors.values()) {

@@ -71,12 +71,13 @@ impl Receive {
         if !jobs.is_empty() && (self.ack || shown.is_err()) {
             let how =
                 if shown.is_ok() { Settlement::ACK } else { Settlement::Release(Duration::ZERO) };
-            let none = Exchange::new(&self.queues, millpond::Receive::new().max(0)).late();
-            let all = jobs
-                .iter()
-                .fold(none, |all, (queue, job)| all.settle(queue, &job.receipt, how.clone()));
-            let settled = session.broker.exchange(all).await?.settled;
-            all_ok(&settled.iter().map(|settled| settled.outcome).collect::<Vec<_>>())?;
+            let mut outcomes = Vec::new();
+            for run in jobs.chunk_by(|a, b| a.0 == b.0) {
+                let receipts =
+                    claims(run.iter().map(|(_, job)| job.receipt.clone()).collect(), true);
+                outcomes.extend(session.broker.settle(&run[0].0, receipts, how.clone()).await?);
+            }
+            all_ok(&outcomes)?;
         }
         shown
     }

@@ -1,12 +1,11 @@
 //! Settles jobs and receives from several queues in one call. It is made of the engine's calls on
 //! single queues, so it is the same code on each engine that stores them.
 
-use std::borrow::Cow;
 use std::future::pending;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::future::{select_all, try_join_all};
+use futures_util::future::{join_all, select_all, try_join_all};
 use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_core::internal::*;
 use millpond_core::{Settlement, check};
@@ -14,8 +13,6 @@ use millpond_core::{Settlement, check};
 use super::Broker;
 use crate::engine::{Receiver, Stop, stage, unless};
 use crate::{Claims, Delivery, Exchange, Exchanged, Receive, Result, Settled};
-
-const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 
 impl Broker {
     /// Makes a worker's settlements, and then leases the next jobs of several queues, a fair share
@@ -86,6 +83,26 @@ impl Broker {
         Ok(answer)
     }
 
+    /// Makes one or more late settlements as an exchange does, each after its queue and its receipt.
+    pub(crate) async fn settle_late(
+        &self,
+        all: &[(&str, &str, &Settlement)],
+    ) -> Result<Vec<Settled>> {
+        let (queue, _, how) = all[0];
+        // Mostly they are all alike, and an engine that stores the queue takes them with less copying.
+        let is_local = matches!(self.engine.receiver(), Receiver::Local(_));
+        if is_local && all.iter().all(|other| (other.0, other.2) == (queue, how)) {
+            let claims = Claims::Late(all.iter().map(|it| it.1.to_string()).collect());
+            check::settlement(&claims, how)?;
+            return self.engine.try_settle(queue, claims, how.clone()).await?.confirmed().await;
+        }
+        let mut exchange = Exchange::new([queue], Receive::new().max(0)).late();
+        for &(queue, receipt, how) in all {
+            exchange = exchange.settle(queue, receipt, how.clone());
+        }
+        Ok(self.exchange(exchange).await?.settled)
+    }
+
     /// Makes settlements side by side, so that they share a sync. Neighbours that are alike share a
     /// call.
     async fn settle_each(
@@ -100,7 +117,7 @@ impl Broker {
             let receipts = run.iter().map(|(_, (_, receipt, _))| receipt.clone()).collect();
             let claims = if is_late { Claims::Late(receipts) } else { Claims::Receipts(receipts) };
             let (_, (queue, _, how)) = run[0];
-            let settling = self.engine.settle(queue, Cow::Owned(claims), how.clone());
+            let settling = self.engine.try_settle(queue, claims, how.clone());
             async { settling.await?.confirmed().await }
         });
         let answers = try_join_all(calls.collect::<Vec<_>>()).await?.into_iter().flatten();
@@ -153,12 +170,17 @@ impl Unseen<'_> {
 
 impl Drop for Unseen<'_> {
     fn drop(&mut self) {
-        let receipts = self.jobs.drain(..).map(|(queue, job)| (queue, job.receipt, RELEASE));
-        let releases: Vec<_> = receipts.collect();
+        let jobs: Vec<_> = self.jobs.drain(..).map(|(queue, job)| (queue, job.receipt)).collect();
         // If the release fails, or no runtime is left to make it, the leases lapse.
-        if let (false, Ok(runtime)) = (releases.is_empty(), tokio::runtime::Handle::try_current()) {
+        if let (false, Ok(runtime)) = (jobs.is_empty(), tokio::runtime::Handle::try_current()) {
             let broker = self.broker.clone();
-            runtime.spawn(async move { broker.settle_each(releases, false).await });
+            runtime.spawn(async move {
+                let releases = jobs.chunk_by(|a, b| a.0 == b.0).map(|run| {
+                    let receipts: Claims = run.iter().map(|(_, receipt)| receipt).into();
+                    broker.release(&run[0].0, receipts, Duration::ZERO)
+                });
+                join_all(releases.collect::<Vec<_>>()).await
+            });
         }
     }
 }

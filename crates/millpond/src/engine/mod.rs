@@ -65,6 +65,16 @@ pub trait Engine: EventEngine + Operations {
         claims: Cow<'_, Claims>,
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Settled>>>;
+    /// Settles as [`Self::settle`] does, but answers [`Outcome::Locked`] where an ack, a nack or a
+    /// release would wait for an application's transaction.
+    async fn try_settle(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        self.settle(queue, Cow::Owned(claims), how).await
+    }
 
     /// Returns what a receive from several queues needs of this engine.
     fn receiver(&self) -> Receiver<'_>;

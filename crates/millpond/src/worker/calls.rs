@@ -7,13 +7,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use millpond_core::Settlement;
 use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES, MAX_RESULT_BYTES};
-use millpond_core::internal::*;
 use tokio::time::{sleep, timeout};
 
 use super::WorkerConfig;
 use super::leases::Attempt;
 use crate::broker::BrokerInternals;
-use crate::{Claims, Delivery, Error, ErrorCode, Exchange, Outcome, Receive, Result};
+use crate::{Delivery, Error, ErrorCode, Exchange, Outcome, Receive, Result};
 
 const LONG_WAIT: Duration = Duration::from_secs(30);
 /// The wait of a receive under `until_empty`. It is short because nothing tells a waiting receive
@@ -39,6 +38,15 @@ pub struct PendingSettlement {
     pub how: Settlement,
     /// Whether it has been sent before. That try may have taken effect.
     pub is_repeat: bool,
+}
+
+/// The settlements of a batch that have to be tried again.
+#[derive(Default)]
+pub struct Unsettled {
+    /// Those whose calls have failed.
+    pub failed: Vec<PendingSettlement>,
+    /// Those whose jobs an open transaction holds. Each try keeps their leases alive.
+    pub locked: Vec<PendingSettlement>,
 }
 
 impl WorkerConfig {
@@ -105,11 +113,8 @@ impl WorkerConfig {
 
     /// Sends settlements, and returns those to try again. Retries have no deadline, since a
     /// settlement counts even after its lease has lapsed.
-    pub(super) async fn settle(
-        &self,
-        settlements: Vec<PendingSettlement>,
-    ) -> Vec<PendingSettlement> {
-        // Acks without results go by themselves, since on one queue they are one plain call. Of the
+    pub(super) async fn settle(&self, settlements: Vec<PendingSettlement>) -> Unsettled {
+        // Acks without results go by themselves, since on one queue they are the cheapest call. Of the
         // others, so few go together that their results always fit.
         let (plain, others): (Vec<_>, Vec<_>) =
             settlements.into_iter().partition(|pending| pending.how == Settlement::ACK);
@@ -119,11 +124,15 @@ impl WorkerConfig {
             let all = batch.iter().map(|it| (&*it.attempt.queue, &*it.receipt, &it.how));
             (batch, self.call(all.collect()).await)
         });
-        let mut again = Vec::new();
+        let mut again = Unsettled::default();
         for (batch, result) in join_all(calls.collect::<Vec<_>>()).await {
             let queue = &batch[0].attempt.queue;
             match result {
-                Ok(outcomes) => self.count_acks(batch, outcomes),
+                Ok(outcomes) => {
+                    let locked = batch.iter().zip(&outcomes).filter(|it| *it.1 == Outcome::Locked);
+                    again.locked.extend(locked.map(|(pending, _)| pending.clone()));
+                    self.count_acks(batch, outcomes);
+                }
                 Err(error) if self.is_worth_retrying(&error) => {
                     if !batch[0].is_repeat {
                         tracing::warn!(
@@ -134,7 +143,7 @@ impl WorkerConfig {
                         is_repeat: true,
                         ..pending.clone()
                     };
-                    again.extend(batch.iter().map(repeat));
+                    again.failed.extend(batch.iter().map(repeat));
                 }
                 Err(error) => tracing::warn!(
                     "cannot settle {} of the jobs of {queue:?}, which will come again: {error}",
@@ -142,7 +151,7 @@ impl WorkerConfig {
                 ),
             }
         }
-        if !again.is_empty() {
+        if !again.failed.is_empty() {
             sleep(SETTLE_PAUSE).await;
         }
         again
@@ -154,6 +163,7 @@ impl WorkerConfig {
             match outcome {
                 Outcome::Ok => done += 1,
                 Outcome::Gone => done += u64::from(ack.is_repeat),
+                Outcome::Locked => {}
                 _ => tracing::warn!(
                     "job {} succeeded after its lease was lost, and may run again",
                     ack.attempt.id
@@ -181,20 +191,9 @@ impl WorkerConfig {
 
     /// Makes settlements, each after its queue and its receipt, in one round trip.
     async fn call(&self, all: Vec<(&str, &str, &Settlement)>) -> Result<Vec<Outcome>> {
-        let (queue, _, how) = all[0];
-        let call = async {
-            if all.iter().all(|other| (other.0, other.2) == (queue, how)) {
-                let receipts = all.iter().map(|(_, receipt, _)| receipt.to_string()).collect();
-                return self.broker.settle(queue, Claims::Late(receipts), how.clone()).await;
-            }
-            let mut exchange = self.exchange(Receive::new().max(0)).late();
-            for &(queue, receipt, how) in &all {
-                exchange = exchange.settle(queue, receipt, how.clone());
-            }
-            let settled = self.broker.exchange(exchange).await?.settled;
-            Ok(settled.into_iter().map(|settled| settled.outcome).collect())
-        };
         let silence = |_| Error::new(ErrorCode::Unavailable, "the broker does not answer");
-        timeout(CALL_TIMEOUT, call).await.map_err(silence)?
+        let settled =
+            timeout(CALL_TIMEOUT, self.broker.settle_late(&all)).await.map_err(silence)??;
+        Ok(settled.into_iter().map(|settled| settled.outcome).collect())
     }
 }

@@ -13,7 +13,7 @@ use millpond_core::Settlement;
 use tokio::task::{self, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use super::calls::{Fetched, PendingSettlement};
+use super::calls::{Fetched, PendingSettlement, Unsettled};
 use super::isolation::Isolation;
 use super::leases::{Attempt, Ended, Leases};
 use super::{Job, JobError, WorkerConfig};
@@ -28,8 +28,8 @@ const QUICK_RECEIVE: Duration = Duration::from_secs(1);
 /// How long a success that was acked too late is remembered, in case the job's next attempt is on
 /// its way to this worker.
 const LATE_MEMORY: Duration = Duration::from_secs(10);
-/// How often leases are extended while their settlements wait for a slow batch.
-const QUEUED_INTERVAL: Duration = Duration::from_millis(250);
+/// The pause before the settlements of locked jobs are tried again.
+const LOCKED_PAUSE: Duration = Duration::from_millis(250);
 
 const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 
@@ -55,9 +55,11 @@ struct WorkerLoop<'a> {
     settlements: Vec<PendingSettlement>,
     fetching: Option<BoxFuture<'a, Result<Option<Fetched>>>>,
     fetch_began: Instant,
-    settling: Option<BoxFuture<'a, Vec<PendingSettlement>>>,
-    /// When to extend the leases of `settlements`, if they are still waiting for `settling` then.
-    extend_queued_at: Option<Instant>,
+    settling: Option<BoxFuture<'a, Unsettled>>,
+    /// The settlements whose jobs an open transaction holds. They wait aside, and hold up nothing,
+    /// not even a suspect that has to run alone.
+    locked: Vec<PendingSettlement>,
+    retry_locked_at: Option<Instant>,
     extending: FuturesUnordered<BoxFuture<'a, ExtendOutcomes>>,
     /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the
     /// next attempt of one comes to this worker, it is acked without running, with the same result.
@@ -84,7 +86,8 @@ pub async fn run(
         fetching: None,
         fetch_began: Instant::now(),
         settling: None,
-        extend_queued_at: None,
+        locked: Vec::new(),
+        retry_locked_at: None,
         extending: FuturesUnordered::new(),
         succeeded: HashMap::new(),
         isolation: Isolation::default(),
@@ -95,7 +98,7 @@ pub async fn run(
     loop {
         run.advance();
         if let Some(ending) = run.ending.as_ref().filter(|_| run.has_no_jobs()) {
-            if run.settling.is_none() && run.fetching.is_none() {
+            if run.settling.is_none() && run.fetching.is_none() && run.locked.is_empty() {
                 return ending.clone();
             }
             give_up_at.get_or_insert(Instant::now() + GRACE);
@@ -106,7 +109,7 @@ pub async fn run(
             () = next(&mut stop) => run.end(Ok(())),
             Some((asked, outcomes)) = run.extending.next() => run.leases.note(outcomes, asked),
             () = reach(run.leases.next_check) => {}
-            () = reach(run.extend_queued_at) => run.extend_queued(Instant::now()),
+            () = reach(run.retry_locked_at) => run.retry_locked(),
             () = reach(run.isolation.next_step()) => {}
             Some((receipt, how)) = run.deciding.next() => run.queue_settlement(receipt, how, Instant::now()),
             again = next(&mut run.settling) => run.settle_again(again),
@@ -144,8 +147,6 @@ impl WorkerLoop<'_> {
         if self.settling.is_none() && !self.settlements.is_empty() {
             self.settling = Some(config.settle(std::mem::take(&mut self.settlements)).boxed());
         }
-        self.extend_queued_at = (!self.settlements.is_empty())
-            .then(|| self.extend_queued_at.unwrap_or(now + QUEUED_INTERVAL));
         let is_idle = self.leases.len() == 0 && self.settling.is_none();
         if is_idle {
             self.isolation = Isolation::default();
@@ -250,29 +251,27 @@ impl WorkerLoop<'_> {
     }
 
     /// Queues the settlements that failed for another try, and remembers which attempts succeeded.
-    fn settle_again(&mut self, again: Vec<PendingSettlement>) {
+    fn settle_again(&mut self, Unsettled { failed, locked }: Unsettled) {
         let now = Instant::now();
-        let acks = again.iter().filter(|pending| pending.how.is_ack());
+        let acks = failed.iter().filter(|pending| pending.how.is_ack());
         self.succeeded.extend(acks.map(|ack| (ack.attempt.clone(), (now, ack.how.clone()))));
         self.succeeded.retain(|_, (since, _)| *since + LATE_MEMORY > now);
-        self.settlements.extend(again);
+        self.settlements.extend(failed);
+        if !locked.is_empty() {
+            self.locked.extend(locked);
+            self.retry_locked_at.get_or_insert(now + LOCKED_PAUSE);
+        }
+    }
+
+    fn retry_locked(&mut self) {
+        self.retry_locked_at = None;
+        self.settlements.append(&mut self.locked);
     }
 
     fn check_leases(&mut self, now: Instant) {
         let due = self.leases.check(now);
         if !due.is_empty() {
             self.extending.push(self.config.extend(due).map(move |all| (now, all)).boxed());
-        }
-    }
-
-    /// Extends the leases of the jobs whose settlements wait for the batch in flight. That takes
-    /// seconds if a transaction has locked one of its jobs, which must not cost the others theirs.
-    fn extend_queued(&mut self, now: Instant) {
-        self.extend_queued_at = None;
-        if self.extending.is_empty() {
-            let queued = self.settlements.iter();
-            let leases = queued.map(|it| (it.attempt.queue.clone(), it.receipt.clone())).collect();
-            self.extending.push(self.config.extend(leases).map(move |all| (now, all)).boxed());
         }
     }
 

@@ -86,7 +86,7 @@ class HeldJob:
         """What the server answered, if it has refused to extend the lease."""
         self._refused_at = 0.0
         self.is_finishing = False
-        """Whether its task's transaction has locked it, so that an extension would have to wait."""
+        """Whether its task's transaction has acked it, after which it is no longer extended."""
         self.stop: Stop | None = None
 
     def __str__(self) -> str:

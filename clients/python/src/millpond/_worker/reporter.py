@@ -1,12 +1,10 @@
 """Tells the server about the worker's jobs: extends their leases, and settles them.
 
-One request is in flight at a time, unless a settlement is slow, and all that gathers meanwhile shares
-the next. All is sent with `late` and repeated until it is answered, so work that went on through an
-outage is not done twice.
+One request is in flight at a time, and all that gathers meanwhile shares the next. All is sent with
+`late` and repeated until it is answered, so work that went on through an outage is not done twice.
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import time
@@ -35,13 +33,13 @@ _TIMEOUT = 10
 
 
 class Reporter:
-    def __init__(self, server: Server, is_busy: Callable[[], bool], persists: bool = True) -> None:
-        """Unless it `persists`, it tries each report only once."""
-        self._persists = persists
+    def __init__(self, server: Server, is_busy: Callable[[], bool]) -> None:
         self._server = server
         self._is_busy = is_busy
         self._held: set[HeldJob] = set()
         self._to_settle: deque[tuple[HeldJob, Settlement]] = deque()
+        self._locked: list[tuple[HeldJob, Settlement]] = []
+        """The settlements whose jobs an open transaction holds. They hold up nothing else."""
         self._to_extend: set[HeldJob] = set()
         self._wake = asyncio.Event()
         self._unanswered_since: float | None = None
@@ -50,8 +48,8 @@ class Reporter:
         """When the first lease will have missed an extension, or earlier. Each look renews this."""
 
     @property
-    def unsettled(self) -> int:
-        return len(self._to_settle)
+    def unsettled(self) -> list[HeldJob]:
+        return [job for job, _ in [*self._to_settle, *self._locked]]
 
     def is_behind(self, now: float) -> bool:
         """Returns whether leases may have lapsed: the server is silent, or this process stood still."""
@@ -66,12 +64,9 @@ class Reporter:
         """Returns whether `delivery` is the next attempt of a held job, which then goes on as that."""
         return "suspect" in delivery and any(job.take_over(delivery, now) for job in self._held)
 
-    def forget(self, job: HeldJob) -> None:
+    def settle(self, job: HeldJob, settlement: Settlement) -> None:
         self._held.discard(job)
         self._to_extend.discard(job)
-
-    def settle(self, job: HeldJob, settlement: Settlement) -> None:
-        self.forget(job)
         self._to_settle.append((job, settlement))
         self._wake.set()
 
@@ -116,29 +111,15 @@ class Reporter:
             if len(settlements) >= _MOST_ENTRIES or characters >= _MOST_CHARACTERS:
                 break
         # A job's last progress has to arrive before the job ends.
-        await self._extend_due(job for job, _ in settlements if job.progress)
-        if not settlements:
-            return
-        settling = asyncio.create_task(self._settle(settlements))
-        try:
-            # A settlement waits for seconds if a transaction has locked its job, which must not cost
-            # the other jobs their leases, even those that have ended since.
-            while not (await asyncio.wait([settling], timeout=_RETRY_PAUSE))[0]:
-                ended = [job for job, _ in self._to_settle][len(settlements) :]
-                now = time.monotonic()
-                with contextlib.suppress(Unavailable, DiskFull):
-                    await self._extend_due(job for job in ended if job.extend_at <= now)
-        finally:
-            settling.cancel()
-        settling.result()
-        for _ in settlements:
-            self._to_settle.popleft()
-
-    async def _extend_due(self, others: Iterable[HeldJob]) -> None:
-        jobs = [job for job in [*self._to_extend, *others] if not job.is_finishing]
+        jobs = [*self._to_extend, *(job for job, _ in settlements if job.progress)]
+        jobs = [job for job in jobs if not job.is_finishing]
         for start in range(0, len(jobs), _MOST_ENTRIES):
             await self._extend(jobs[start : start + _MOST_ENTRIES])
         self._to_extend.clear()
+        if settlements:
+            await self._settle(settlements)
+            for _ in settlements:
+                self._to_settle.popleft()
 
     async def _extend(self, jobs: list[HeldJob]) -> None:
         asked_at, reports = time.monotonic(), [job.progress for job in jobs]
@@ -160,10 +141,22 @@ class Reporter:
 
     async def _settle(self, settlements: list[tuple[HeldJob, Settlement]]) -> None:
         outcomes = await self._call((it.verb, job, it.fields) for job, it in settlements)
-        acked = (job for job, settlement in settlements if settlement.verb == "ack")
-        for job, outcome in zip(acked, outcomes.get("ack", ()), strict=False):
-            if outcome == "lease_lost":
-                log.warning("%s succeeded after its lease was lost, and may run again", job)
+        for verb, of_verb in outcomes.items():
+            sent = (pair for pair in settlements if pair[1].verb == verb)
+            for outcome, (job, settlement) in zip(of_verb, sent, strict=False):
+                if outcome == "locked":
+                    if not self._locked:
+                        asyncio.get_running_loop().call_later(_RETRY_PAUSE, self._retry_locked)
+                    self._locked.append((job, settlement))
+                elif outcome == "lease_lost" and verb == "ack":
+                    log.warning("%s succeeded after its lease was lost, and may run again", job)
+
+    def _retry_locked(self) -> None:
+        for job, settlement in self._locked:
+            # Each try keeps a locked job's lease alive, so the worker is not behind with it.
+            job.extend_at = time.monotonic() + job.interval
+            self.settle(job, settlement)
+        self._locked.clear()
 
     async def _call(self, entries: Iterable[tuple[str, HeldJob, str]]) -> dict[str, Any]:
         """Returns the outcomes by verb, or none if the server refuses the request for good."""
@@ -173,9 +166,9 @@ class Reporter:
         try:
             call = self._server.call("POST", "/api/receive", request, timeout=_TIMEOUT)
             return dict((await run_async(call))["results"])
+        except (Unavailable, DiskFull):
+            raise
         except Error as error:
-            if self._persists and isinstance(error, Unavailable | DiskFull):
-                raise
             log.error("a report has failed, so its jobs may run again: %s", error)
             await asyncio.sleep(_RETRY_PAUSE)
             return {}

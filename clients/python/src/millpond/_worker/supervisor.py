@@ -45,8 +45,6 @@ def work(options: WorkOptions) -> int:
 class Supervisor:
     _server: Server
     _reporter: Reporter
-    _finisher: Reporter
-    """Reports the jobs that their tasks have finished in SQL. An open transaction can hold it up."""
 
     def __init__(self, options: WorkOptions) -> None:
         self._options = options
@@ -57,7 +55,7 @@ class Supervisor:
         self._suspects: deque[HeldJob] = deque()
         self._may_have_room = asyncio.Event()
         self._receiving: asyncio.Task[None] | None = None
-        self._reporting: list[asyncio.Task[None]] = []
+        self._reporting: asyncio.Task[None] | None = None
         self._is_draining = False
         self._stop_jobs_at: float | None = None
         self._status = 0
@@ -72,10 +70,10 @@ class Supervisor:
         if self._receiving:
             await asyncio.wait([self._receiving], timeout=_WAIT + 2)
             give_up_at = time.monotonic() + _TIME_TO_SETTLE
-            reporters = self._reporter, self._finisher
-            while any(it.unsettled for it in reporters) and time.monotonic() < give_up_at:
+            while self._reporter.unsettled and time.monotonic() < give_up_at:
                 await asyncio.sleep(_TICK)
-            if count := self._reporter.unsettled:
+            # Its transaction decides whether a finishing job is done, so a lost report costs nothing.
+            if count := sum(not job.is_finishing for job in self._reporter.unsettled):
                 log.error("could not settle the last jobs, so %d may run again", count)
                 return 1
         return self._status
@@ -86,13 +84,11 @@ class Supervisor:
         url, token, ca_cert = description["login"]
         self._server = Server(url, token, ca_cert, retry_for=0)
         self._reporter = Reporter(self._server, is_busy=lambda: self._crew.is_busy)
-        self._finisher = Reporter(self._server, is_busy=lambda: True, persists=False)
-        self._reporting = [self._in_background(it.run()) for it in (self._reporter, self._finisher)]
+        self._reporting = self._in_background(self._reporter.run())
         self._receiving = self._in_background(self._serve(description))
 
     def on_ended(self, job: HeldJob, settlement: Settlement) -> None:
-        self._reporter.forget(job)
-        (self._finisher if job.is_finishing else self._reporter).settle(job, settlement)
+        self._reporter.settle(job, settlement)
 
     def on_change(self) -> None:
         now = time.monotonic()

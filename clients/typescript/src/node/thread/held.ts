@@ -45,7 +45,7 @@ export class HeldJob {
   progress: string | undefined;
   /** What the server has answered, if it has refused to extend the lease. */
   refusal: Settled | undefined;
-  /** Whether its task's transaction has locked it, so that an extension would have to wait. */
+  /** Whether its task's transaction has acked it, after which it is no longer extended. */
   isFinishing = false;
   isToldToStop = false;
   /** When it is given back, unless it has started. */

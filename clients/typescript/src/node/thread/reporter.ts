@@ -1,7 +1,7 @@
 // Tells the server about the worker's jobs: extends their leases, and settles them.
 //
-// One request is in flight at a time, unless a settlement is slow, and all that gathers meanwhile shares the next. All
-// is sent with `late` and repeated until it is answered, so work that went on through an outage is not done twice.
+// One request is in flight at a time, and all that gathers meanwhile shares the next. All is sent with `late` and
+// repeated until it is answered, so work that went on through an outage is not done twice.
 
 import { setImmediate } from "node:timers/promises";
 
@@ -25,24 +25,36 @@ interface Ended extends Settlement {
   job: HeldJob;
 }
 
-type Outcomes = Record<"ack" | "extend", (Settled | undefined)[]>;
+const VERBS = ["ack", "nack", "release", "extend"] as const;
+
+type Outcome = Settled | "locked" | undefined;
+type Outcomes = Record<Entry["verb"], Outcome[]>;
+
+function outcomesBy(of: (verb: Entry["verb"]) => Outcome[]): Outcomes {
+  return Object.fromEntries(VERBS.map((verb) => [verb, of(verb)])) as Outcomes;
+}
 
 export class Reporter {
   readonly #toSettle: Ended[] = [];
+  /** The settlements whose jobs an open transaction holds. They wait aside, and hold up nothing. */
+  readonly #locked: Ended[] = [];
   readonly #toExtend = new Set<HeldJob>();
   #ackedTooLate: (Ended & { at: number })[] = [];
   #isReporting = false;
   #unansweredSince = Infinity;
 
-  /** Unless it `persists`, it tries each report only once. It calls `onReported` after each that is answered. */
+  /** It calls `onReported` after each report that is answered. */
   constructor(
     private readonly server: Server,
-    private readonly persists: boolean,
     private readonly onReported: () => void,
   ) {}
 
-  get unsettled(): number {
-    return this.#toSettle.length;
+  get isSettling(): boolean {
+    return this.#toSettle.length > 0;
+  }
+
+  get unsettled(): HeldJob[] {
+    return [...this.#toSettle, ...this.#locked].map(({ job }) => job);
   }
 
   /** Returns whether the server has been silent for so long that leases may have lapsed. */
@@ -60,11 +72,8 @@ export class Reporter {
     await this.#extend(jobs).catch(() => {});
   }
 
-  forget(job: HeldJob): void {
-    this.#toExtend.delete(job);
-  }
-
   settle(job: HeldJob, { verb, fields }: Settlement): void {
+    this.#toExtend.delete(job);
     this.#toSettle.push({ job, verb, fields });
     void this.#reportAll();
   }
@@ -104,32 +113,14 @@ export class Reporter {
     const fits = ({ fields }: Ended) => (characters += fields.length) - fields.length < MOST_CHARACTERS;
     const ended = this.#toSettle.slice(0, MOST_ENTRIES).filter(fits);
     // A job's last progress has to arrive before the job ends.
-    await this.#extendDue(ended.map(({ job }) => job).filter((job) => job.progress));
-    if (ended.length === 0) return;
-    // A settlement waits for seconds if a transaction has locked its job, which must not cost the other jobs their
-    // leases, even those that have ended since.
-    let extending: Promise<unknown> | undefined;
-    const timer = setInterval(() => {
-      const endedSince = this.#toSettle.slice(ended.length).map(({ job }) => job);
-      extending ??= this.#extendDue(endedSince.filter((job) => job.extendAt <= clock()))
-        .catch(() => {})
-        .finally(() => (extending = undefined));
-    }, RETRY_PAUSE);
-    try {
-      await this.#settle(ended);
-    } finally {
-      clearInterval(timer);
-      await extending;
-    }
-    this.#toSettle.splice(0, ended.length);
-  }
-
-  async #extendDue(others: HeldJob[]): Promise<void> {
-    const jobs = [...this.#toExtend, ...others].filter((job) => !job.isFinishing);
+    const withProgress = ended.map(({ job }) => job).filter((job) => job.progress);
+    const jobs = [...this.#toExtend, ...withProgress].filter((job) => !job.isFinishing);
     for (let start = 0; start < jobs.length; start += MOST_ENTRIES) {
       await this.#extend(jobs.slice(start, start + MOST_ENTRIES));
     }
     this.#toExtend.clear();
+    if (ended.length > 0) await this.#settle(ended);
+    this.#toSettle.splice(0, ended.length);
   }
 
   async #extend(jobs: HeldJob[]): Promise<void> {
@@ -150,19 +141,30 @@ export class Reporter {
       const outcome = outcomes[at];
       // A job that has gone on as its next attempt meanwhile has another lease.
       if (job.receipt !== receipt) continue;
-      if (outcome) job.noteExtension(outcome, askedAt, clock());
+      if (outcome && outcome !== "locked") job.noteExtension(outcome, askedAt, clock());
       else job.extendAt = clock() + job.interval / 2;
     }
   }
 
   async #settle(ended: Ended[]): Promise<void> {
-    const { ack: outcomes } = await this.#call(ended);
-    if (!outcomes.includes("lease_lost")) return;
-    const acks = ended.filter(({ verb }) => verb === "ack");
-    for (const ack of acks.filter((_, at) => outcomes[at] === "lease_lost")) {
-      this.#ackedTooLate.push({ ...ack, at: clock() });
-      this.server.logger.warn(`${String(ack.job)} has succeeded after its lease was lost, and may run again`);
+    const outcomes = await this.#call(ended);
+    const next = { ack: 0, nack: 0, release: 0 };
+    for (const one of ended) {
+      const outcome = outcomes[one.verb][next[one.verb]++];
+      if (outcome === "locked") {
+        if (this.#locked.length === 0) setTimeout(() => this.#retryLocked(), RETRY_PAUSE);
+        this.#locked.push(one);
+      } else if (outcome === "lease_lost" && one.verb === "ack") {
+        this.#ackedTooLate.push({ ...one, at: clock() });
+        this.server.logger.warn(
+          `${String(one.job)} has succeeded after its lease was lost, and may run again`,
+        );
+      }
     }
+  }
+
+  #retryLocked(): void {
+    for (const one of this.#locked.splice(0)) this.settle(one.job, one);
   }
 
   /** Returns the outcome of each entry, by verb. An entry that the server refuses for good has none. */
@@ -171,26 +173,21 @@ export class Reporter {
       const reply = await this.server.callForText("POST", "/api/receive", report(entries), {
         timeout: TIMEOUT,
       });
-      const { ack = [], extend = [] } = (JSON.parse(reply) as { results: Partial<Outcomes> }).results;
-      return { ack, extend };
+      const { results } = JSON.parse(reply) as { results: Partial<Outcomes> };
+      return outcomesBy((verb) => results[verb] ?? []);
     } catch (error) {
-      if (this.persists && isPassing(error)) throw error;
+      if (isPassing(error)) throw error;
       // One entry, or the request's size at a proxy, may be at fault. The others should not run again for that.
-      if (
-        entries.length > 1 &&
-        !isPassing(error) &&
-        !(error instanceof Unauthorized || error instanceof Forbidden)
-      ) {
+      if (entries.length > 1 && !(error instanceof Unauthorized || error instanceof Forbidden)) {
         const half = entries.length >> 1;
         const [first, second] = [
           await this.#call(entries.slice(0, half)),
           await this.#call(entries.slice(half)),
         ];
-        return { ack: [...first.ack, ...second.ack], extend: [...first.extend, ...second.extend] };
+        return outcomesBy((verb) => [...first[verb], ...second[verb]]);
       }
       this.server.logger.error(`a report has failed, so its jobs may run again: ${messageOf(error)}`);
-      const none = (verb: string) => entries.filter((entry) => entry.verb === verb).map(() => undefined);
-      return { ack: none("ack"), extend: none("extend") };
+      return outcomesBy((verb) => entries.filter((entry) => entry.verb === verb).map(() => undefined));
     }
   }
 }

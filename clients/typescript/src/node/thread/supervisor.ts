@@ -29,8 +29,6 @@ const TIME_TO_SETTLE = 10_000;
 export class Supervisor {
   readonly #server: Server;
   readonly #reporter: Reporter;
-  /** Reports the jobs that their tasks have finished in SQL. An open transaction can hold it up. */
-  readonly #finisher: Reporter;
   /** The jobs that are running or wait for a slot, by their numbers. */
   readonly #held = new Map<number, HeldJob>();
   readonly #pace = new Pace();
@@ -49,8 +47,7 @@ export class Supervisor {
     const log = (level: keyof Logger) => (message: string) => this.#post(["log", level, message]);
     const logger = { info: log("info"), warn: log("warn"), error: log("error") };
     this.#server = new Server({ ...setup.login, retryFor: 0, logger });
-    this.#reporter = new Reporter(this.#server, true, () => this.#wake());
-    this.#finisher = new Reporter(this.#server, false, () => this.#wake());
+    this.#reporter = new Reporter(this.#server, () => this.#wake());
   }
 
   async run(): Promise<void> {
@@ -61,9 +58,9 @@ export class Supervisor {
     );
     while (this.#held.size > 0) await this.#change();
     const giveUpAt = clock() + TIME_TO_SETTLE;
-    while (this.#reporter.unsettled + this.#finisher.unsettled > 0 && clock() < giveUpAt)
-      await this.#change();
-    const { unsettled } = this.#reporter;
+    while (this.#reporter.unsettled.length > 0 && clock() < giveUpAt) await this.#change();
+    // Its transaction decides whether a finishing job is done, so a lost report costs nothing.
+    const unsettled = this.#reporter.unsettled.filter((job) => !job.isFinishing).length;
     if (unsettled > 0)
       this.#post(["failed", "Unavailable", `could not settle the last jobs, so ${unsettled} may run again`]);
     this.#post(["drained"]);
@@ -90,7 +87,7 @@ export class Supervisor {
   }
 
   get #isIdle(): boolean {
-    return this.#held.size === 0 && this.#reporter.unsettled === 0;
+    return this.#held.size === 0 && !this.#reporter.isSettling;
   }
 
   /** Returns how many jobs to ask for now. */
@@ -203,8 +200,7 @@ export class Supervisor {
   #end(job: HeldJob, settlement: Settlement): void {
     this.#held.delete(job.mark.number);
     this.#isolation.noteEnd(job.mark.number);
-    this.#reporter.forget(job);
-    (job.isFinishing ? this.#finisher : this.#reporter).settle(job, settlement);
+    this.#reporter.settle(job, settlement);
   }
 
   #tick(now: number): void {

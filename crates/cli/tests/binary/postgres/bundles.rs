@@ -117,6 +117,20 @@ async fn run_up_to_the_follower(broker: &Broker) -> String {
 }
 
 #[tokio::test]
+async fn an_exchange_does_not_wait_for_a_transaction_that_adopts_its_member() {
+    let (_database, broker, client) = broker_and_client().await;
+    broker.send(Q, NewMessage::new("member").bundle("b")).await.unwrap();
+    let job = take(&broker).await;
+    // Adopting locks the member's row in this way, and not its job.
+    sql(&client, "begin; select from millpond.members for update").await;
+
+    let exchange = || Exchange::new([Q], Receive::new().max(0)).ack(Q, &job.receipt, None);
+    assert_eq!(broker.exchange(exchange()).await.unwrap().settled[0].outcome, Outcome::Locked);
+    sql(&client, "rollback").await;
+    assert_eq!(broker.exchange(exchange()).await.unwrap().settled[0].outcome, Outcome::Ok);
+}
+
+#[tokio::test]
 async fn a_member_that_joins_as_its_name_is_used_again_is_in_the_new_bundle() {
     let (_database, broker, late) = broker_and_client().await;
     let old_follower = run_up_to_the_follower(&broker).await;

@@ -112,6 +112,43 @@ async fn a_batch_is_settled_around_a_locked_job_which_follows() {
 }
 
 #[tokio::test]
+async fn an_exchange_says_which_jobs_are_locked_and_goes_on() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let receipts = running(&broker, 3).await;
+    broker.send(Q, "next").await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &receipts[1]).await.unwrap();
+    ack(&transaction, Q, &receipts[2]).await.unwrap();
+    let exchange = Exchange::new([Q], Receive::new())
+        .ack(Q, &receipts[0], None)
+        .ack(Q, &receipts[1], None)
+        .nack(Q, &receipts[2], Nack::new());
+    let answer = broker.exchange(exchange).await.unwrap();
+    let outcomes: Vec<_> = answer.settled.iter().map(|settled| settled.outcome).collect();
+    assert_eq!(outcomes, [Outcome::Ok, Outcome::Locked, Outcome::Locked]);
+    assert_eq!(answer.messages[0].1.body, b"next");
+}
+
+#[tokio::test]
+async fn an_ack_that_keeps_being_locked_out_keeps_its_lease() {
+    let (database, broker, mut client) = broker_and_client().await;
+    let receipt = running(&broker, 1).await.remove(0);
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &receipt).await.unwrap();
+    let try_ack = async || {
+        let exchange = Exchange::new([Q], Receive::new().max(0)).ack(Q, &receipt, None);
+        broker.exchange(exchange).await.unwrap().settled[0].outcome
+    };
+    for minutes in [0, 40, 41, 80] {
+        database.set_clock_ahead_by(minutes * 60_000);
+        assert_eq!(try_ack().await, Outcome::Locked);
+    }
+    transaction.rollback().await.unwrap();
+    assert!(bodies(&broker).await.is_empty());
+    assert_eq!(try_ack().await, Outcome::Ok);
+}
+
+#[tokio::test]
 async fn a_settlement_that_waits_for_a_locked_job_holds_up_no_other_key() {
     for is_commit in [true, false] {
         let (database, broker, mut client) = broker_and_client().await;

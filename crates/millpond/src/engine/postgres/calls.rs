@@ -38,6 +38,15 @@ impl Engine for Postgres {
         self.database.settle(queue, claims.into_owned(), &how).await.map(Unconfirmed::ready)
     }
 
+    async fn try_settle(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        self.database.try_settle(queue, claims, &how).await.map(Unconfirmed::ready)
+    }
+
     fn receiver(&self) -> Receiver<'_> {
         Receiver::Local(self)
     }

@@ -3,6 +3,7 @@
 //! If an open transaction has locked some of a batch's jobs, the others are settled without them.
 //! `locked.sql` has the rest.
 
+use std::collections::HashMap;
 use std::iter::repeat_n;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +11,8 @@ use std::time::Duration;
 use millpond_core::Settlement;
 use millpond_core::check::quote;
 use millpond_core::internal::*;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Database;
 use super::allowance::{Allowance, Class, Pauses, Size};
@@ -27,6 +30,25 @@ const SETTLE_AROUND_LOCKS: &str =
 /// one that is still locked out after this time has lost its lease.
 const EXTENSION_PATIENCE: Duration = Duration::from_millis(500);
 
+/// The receipts and ids whose jobs were found locked in the last second. A call that has one goes
+/// straight around the locks. Its first try would only wait, and put an error in PostgreSQL's log.
+#[derive(Default)]
+pub struct LockedClaims(Mutex<HashMap<String, Instant>>);
+
+impl LockedClaims {
+    fn note(&self, claims: &[String], settled: &[Settled]) {
+        for (claim, _) in claims.iter().zip(settled).filter(|(_, settled)| is_locked(settled)) {
+            self.0.lock().insert(claim.clone(), Instant::now() + Duration::from_secs(1));
+        }
+    }
+
+    fn has_any(&self, claims: &[String]) -> bool {
+        let (mut locked, now) = (self.0.lock(), Instant::now());
+        locked.retain(|_, until| *until > now);
+        !locked.is_empty() && claims.iter().any(|claim| locked.contains_key(claim))
+    }
+}
+
 pub struct Settling;
 
 /// What settlements must have in common to share a statement.
@@ -36,7 +58,7 @@ pub struct SettleKey {
     are_ids: bool,
     is_late: bool,
     how: SettlementColumns,
-    /// Whether the jobs were locked when they were last tried.
+    /// Whether some of the jobs were locked when they were last tried.
     were_locked: bool,
 }
 
@@ -44,8 +66,7 @@ impl Batch for Settling {
     type Key = SettleKey;
     /// The receipts or ids, and the result or the progress of each.
     type Call = (Arc<Vec<String>>, Option<Json>);
-    /// What became of each, or `None` if its job is locked.
-    type Answer = Vec<Option<Settled>>;
+    type Answer = Vec<Settled>;
 
     fn batcher(database: &Database) -> &Batcher<Self> {
         &database.settlements
@@ -103,10 +124,9 @@ impl Batch for Settling {
         }
         let mut remaining = rows[0].get::<_, Option<Vec<Option<i64>>>>(3).into_iter().flatten();
         let length = |millis| if millis < 0 { Limit::Unlimited } else { duration(millis).into() };
-        let mut outcomes = outcomes.into_iter().map(|name| {
-            let remaining = remaining.next().flatten().map(length);
-            (name != "locked").then(|| Settled::new(outcome(name), remaining))
-        });
+        let mut outcomes = outcomes
+            .into_iter()
+            .map(|name| Settled::new(outcome(name), remaining.next().flatten().map(length)));
         if rows[0].get(1) {
             database.waiters.wake_queue(queue);
         }
@@ -118,50 +138,76 @@ pub fn outcome(name: &str) -> Outcome {
     match name {
         "ok" => Outcome::Ok,
         "gone" => Outcome::Gone,
+        "locked" => Outcome::Locked,
         _ => Outcome::LeaseLost,
     }
 }
 
 impl Database {
+    /// Settles, and fails if a job stays locked for seconds.
     pub async fn settle(
         self: &Arc<Self>,
         queue: &str,
         claims: Claims,
         how: &Settlement,
     ) -> Result<Vec<Settled>> {
+        let (claims, settled) =
+            self.settle_within(queue, claims, how, Allowance::USUAL.patience).await?;
+        match settled.iter().position(is_locked) {
+            Some(at) => Err(still_locked(&claims[at])),
+            None => Ok(settled),
+        }
+    }
+
+    pub async fn try_settle(
+        self: &Arc<Self>,
+        queue: &str,
+        claims: Claims,
+        how: &Settlement,
+    ) -> Result<Vec<Settled>> {
+        Ok(self.settle_within(queue, claims, how, Duration::ZERO).await?.1)
+    }
+
+    /// Settles, and tries the locked jobs again for as long as `patience`. Returns the receipts or
+    /// ids, and what became of each.
+    async fn settle_within(
+        self: &Arc<Self>,
+        queue: &str,
+        claims: Claims,
+        how: &Settlement,
+        patience: Duration,
+    ) -> Result<(Arc<Vec<String>>, Vec<Settled>)> {
         let is_late = matches!(claims, Claims::Late(_));
         let (are_ids, claims) = claims.into_parts();
         let claims = Arc::new(claims);
-        let submit = |claims, were_locked| {
+        let submit = |claims: Arc<Vec<String>>| async move {
+            let were_locked = self.locked_claims.has_any(&claims);
             let key =
                 SettleKey { queue: queue.into(), are_ids, is_late, how: how.into(), were_locked };
-            batcher::submit::<Settling>(self, key, (claims, how.json().cloned()))
+            let call = (claims.clone(), how.json().cloned());
+            let settled = batcher::submit::<Settling>(self, key, call).await;
+            settled.inspect(|settled| self.locked_claims.note(&claims, settled))
         };
         let is_extension = matches!(how, Settlement::Extend(..));
-        let mut pauses = Pauses::within(if is_extension {
-            EXTENSION_PATIENCE
-        } else {
-            Allowance::USUAL.patience
-        });
-        let mut settled = submit(claims.clone(), false).await?;
-        while settled.iter().any(Option::is_none) && pauses.pause().await {
-            let locked = claims.iter().zip(&mut settled).filter(|(_, settled)| settled.is_none());
+        let mut pauses = Pauses::within(if is_extension { EXTENSION_PATIENCE } else { patience });
+        let mut settled = submit(claims.clone()).await?;
+        while settled.iter().any(is_locked) && pauses.pause().await {
+            let locked = claims.iter().zip(&mut settled).filter(|(_, settled)| is_locked(settled));
             let (again, places): (Vec<_>, Vec<_>) =
                 locked.map(|(claim, place)| (claim.clone(), place)).unzip();
-            for (place, answer) in places.into_iter().zip(submit(Arc::new(again), true).await?) {
+            for (place, answer) in places.into_iter().zip(submit(Arc::new(again)).await?) {
                 *place = answer;
             }
         }
-        let give_up = |claim| match is_extension {
-            true => Ok(Settled::new(Outcome::LeaseLost, None)),
-            false => Err(still_locked(claim)),
-        };
-        claims
-            .iter()
-            .zip(settled)
-            .map(|(claim, it)| it.map_or_else(|| give_up(claim), Ok))
-            .collect()
+        for lost in settled.iter_mut().filter(|it| is_extension && is_locked(it)) {
+            lost.outcome = Outcome::LeaseLost;
+        }
+        Ok((claims, settled))
     }
+}
+
+fn is_locked(settled: &Settled) -> bool {
+    settled.outcome == Outcome::Locked
 }
 
 fn still_locked(claim: &str) -> Error {

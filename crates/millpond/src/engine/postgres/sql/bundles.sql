@@ -1,8 +1,8 @@
 -- What a bundle is at the moment, and how it learns of its jobs. `following.sql` acts on that.
 --
 -- Senders and workers share no row. Each member and each follower has rows of its own, which only the transaction that
--- has locked its job changes, and each change leaves a note in `bundle_notes`. A note commits with its change, so whoever
--- reviews it sees that change, and the review of the last note to commit sees them all.
+-- has locked its job changes, except to adopt a late member. Each change leaves a note in `bundle_notes`. A note commits
+-- with its change, so whoever reviews it sees that change, and the review of the last note to commit sees them all.
 --
 -- A name can be used again, so rows have a generation. A bundle is all rows of its name whose generations are above its
 -- floor, the highest `replaces` among its heads. So two senders that each begin the bundle at once end up in the same.

@@ -2,11 +2,13 @@
 --
 -- The other jobs are settled at once, and the broker tries the locked ones again. But an extension cannot wait, or its
 -- lease would run out. So it is *postponed*: stored beside the row, and applied before anybody next judges that lease.
+-- A settlement that is tried again extends its lease too, or the job could run again as soon as the lock is gone.
 
 -- Postpones the extension of a locked message's lease, and returns when the lease now ends. Returns null if the lease is
--- over or nearly so, since the transaction that has the lock may then be the one that ends it.
-create or replace function _postpone_extension(q queues, m messages, length bigint, progress text) returns bigint
-language plpgsql as $$
+-- over or nearly so, since the transaction that has the lock may then be the one that ends it. With `only_if_due`, it
+-- also leaves a lease alone until half of it has passed.
+create or replace function _postpone_extension(q queues, m messages, length bigint, progress text,
+    only_if_due boolean default false) returns bigint language plpgsql as $$
 declare
     now bigint := _now();
     latest postponed_extensions;
@@ -17,7 +19,7 @@ begin
         m.at := latest.at;
         m.lease_length := latest.lease_length;
     end if;
-    if m.at <= now + 100 then
+    if m.at <= now + 100 or (only_if_due and m.at > now + coalesce(m.lease_length, 0) / 2) then
         return null;
     end if;
     length := _limit(length, m.lease_length);
@@ -67,6 +69,14 @@ begin
     return handled;
 end $$;
 
+-- Returns whether another transaction has locked a job's row in `members`, as it may to adopt a late member.
+create or replace function _is_member_locked(extra jsonb) returns boolean language plpgsql as $$
+begin
+    perform from members where name = extra ->> 'bundle' and position = (extra -> 'position')::bigint for update skip locked;
+    return not found and exists (
+        select from members where name = extra ->> 'bundle' and position = (extra -> 'position')::bigint);
+end $$;
+
 -- Settles as `_call_settle` does, but waits for no job's lock. The outcome of a claim that has to be tried again is
 -- `locked`.
 create or replace function _call_settle_around_locks(lock_timeout_ms integer, queue text, claims text[], are_ids boolean,
@@ -104,11 +114,16 @@ begin
                 and (state = 'leased' or not lacks_gate) for update skip locked
         ) locked on true
     loop
+        if not claim.is_locked and action <> 'extend' and (claim.m).extra ? 'position' then
+            claim.is_locked := _is_member_locked((claim.m).extra);
+        end if;
         if not claim.is_locked then
             free := free || claim.n;
-        elsif action = 'extend' and (claim.m).state = 'leased'
-            and (are_ids or (claim.m).token = _from_hex(substr(claim.text, 33, 16)))
-        then
+        elsif (claim.m).state <> 'leased' or not (are_ids or (claim.m).token = _from_hex(substr(claim.text, 33, 16))) then
+            continue;
+        elsif action <> 'extend' then
+            perform _postpone_extension(q, claim.m, null, null, only_if_due => true);
+        else
             ends_at := _postpone_extension(q, claim.m, length, texts[claim.n]);
             continue when ends_at is null;
             outcomes[claim.n] := 'ok';
