@@ -249,7 +249,8 @@ pub enum Outcome {
     /// The message is done, canceled or purged, and nothing changed.
     Gone,
     /// An open transaction on PostgreSQL holds the job, and nothing changed, so try again. Only an
-    /// exchange answers this. Other calls wait up to five seconds for the transaction.
+    /// exchange answers this, or a request with `skip_locked`. Other calls wait up to five seconds
+    /// for the transaction.
     Locked,
     /// An outcome from a later release.
     #[serde(other)]

@@ -62,6 +62,9 @@ requests! {
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         late: bool,
+        /// Answers `locked` for a job that an open transaction holds, in place of waiting.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        skip_locked: bool,
         /// The result of each job: any JSON value of up to 1 MiB.
         #[serde(skip_serializing_if = "Option::is_none")]
         result: Option<Json>,
@@ -83,6 +86,9 @@ requests! {
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         late: bool,
+        /// Answers `locked` for a job that an open transaction holds, in place of waiting.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        skip_locked: bool,
     }
 
     pub struct ReleaseRequest {
@@ -94,6 +100,9 @@ requests! {
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         late: bool,
+        /// Answers `locked` for a job that an open transaction holds, in place of waiting.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        skip_locked: bool,
     }
 
     pub struct ExtendRequest {
@@ -289,16 +298,28 @@ impl ReceiveRequest {
 
 /// The request of a route that settles leases.
 pub trait SettleRequest {
+    fn skips_locked(&self) -> bool {
+        false
+    }
+
     fn into_parts(self) -> Result<(Claims, Settlement)>;
 }
 
 impl SettleRequest for AckRequest {
+    fn skips_locked(&self) -> bool {
+        self.skip_locked
+    }
+
     fn into_parts(self) -> Result<(Claims, Settlement)> {
         Ok((claims(self.receipts, self.ids, self.late)?, Settlement::Ack(self.result)))
     }
 }
 
 impl SettleRequest for NackRequest {
+    fn skips_locked(&self) -> bool {
+        self.skip_locked
+    }
+
     fn into_parts(self) -> Result<(Claims, Settlement)> {
         let nack = nack(self.delay, self.error, self.dead);
         Ok((claims(self.receipts, self.ids, self.late)?, Settlement::Nack(nack)))
@@ -306,6 +327,10 @@ impl SettleRequest for NackRequest {
 }
 
 impl SettleRequest for ReleaseRequest {
+    fn skips_locked(&self) -> bool {
+        self.skip_locked
+    }
+
     fn into_parts(self) -> Result<(Claims, Settlement)> {
         Ok((
             claims(Some(self.receipts), None, self.late)?,
@@ -324,23 +349,32 @@ impl SettleRequest for ExtendRequest {
 }
 
 /// Returns the last path segment of the route for `settlement`, and the request's body.
-pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, Json) {
+pub fn settle_request(
+    claims: Claims,
+    settlement: Settlement,
+    skip_locked: bool,
+) -> (&'static str, Json) {
     let late = matches!(claims, Claims::Late(_));
     let (receipts, ids) = match claims {
         Claims::Receipts(receipts) | Claims::Late(receipts) => (Some(Batch(receipts)), None),
         Claims::Ids(ids) => (None, Some(Batch(ids))),
     };
     let (verb, body) = match settlement {
-        Settlement::Ack(result) => ("ack", Json::new(&AckRequest { receipts, ids, late, result })),
+        Settlement::Ack(result) => {
+            ("ack", Json::new(&AckRequest { receipts, ids, late, skip_locked, result }))
+        }
         Settlement::Nack(nack) => {
             let NackParts { delay, error, dead, .. } = nack.into_parts();
             let delay = delay.map(Delay);
-            ("nack", Json::new(&NackRequest { receipts, ids, delay, error, dead, late }))
+            (
+                "nack",
+                Json::new(&NackRequest { receipts, ids, delay, error, dead, late, skip_locked }),
+            )
         }
         Settlement::Release(delay) => {
             let receipts = receipts.unwrap_or_default();
             let delay = Some(Delay(delay));
-            ("release", Json::new(&ReleaseRequest { receipts, delay, late }))
+            ("release", Json::new(&ReleaseRequest { receipts, delay, late, skip_locked }))
         }
         Settlement::Extend(lease, progress) => {
             let lease = lease.map(Length);

@@ -2,6 +2,7 @@
 //! single queues, so it is the same code on each engine that stores them.
 
 use std::future::pending;
+use std::mem::take;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -79,44 +80,24 @@ impl Broker {
             let filled = unseen.fill(vec![&queues[woken]], &receive).await;
             filled.inspect_err(|_| signals[woken].notify().notify_one())?;
         }
-        answer.messages = std::mem::take(&mut unseen.jobs);
+        answer.messages = take(&mut unseen.jobs);
         Ok(answer)
-    }
-
-    /// Makes one or more late settlements as an exchange does, each after its queue and its receipt.
-    pub(crate) async fn settle_late(
-        &self,
-        all: &[(&str, &str, &Settlement)],
-    ) -> Result<Vec<Settled>> {
-        let (queue, _, how) = all[0];
-        // Mostly they are all alike, and an engine that stores the queue takes them with less copying.
-        let is_local = matches!(self.engine.receiver(), Receiver::Local(_));
-        if is_local && all.iter().all(|other| (other.0, other.2) == (queue, how)) {
-            let claims = Claims::Late(all.iter().map(|it| it.1.to_string()).collect());
-            check::settlement(&claims, how)?;
-            return self.engine.try_settle(queue, claims, how.clone()).await?.confirmed().await;
-        }
-        let mut exchange = Exchange::new([queue], Receive::new().max(0)).late();
-        for &(queue, receipt, how) in all {
-            exchange = exchange.settle(queue, receipt, how.clone());
-        }
-        Ok(self.exchange(exchange).await?.settled)
     }
 
     /// Makes settlements side by side, so that they share a sync. Neighbours that are alike share a
     /// call.
     async fn settle_each(
         &self,
-        all: Vec<(String, String, Settlement)>,
+        mut all: Vec<(String, String, Settlement)>,
         is_late: bool,
     ) -> Result<Vec<Settled>> {
-        let mut order: Vec<_> = all.iter().enumerate().collect();
-        order.sort_by_key(|(_, (queue, ..))| queue);
-        let runs = order.chunk_by(|(_, a), (_, b)| (&a.0, &a.2) == (&b.0, &b.2));
+        let mut order: Vec<_> = all.iter_mut().enumerate().collect();
+        order.sort_by(|(_, a), (_, b)| a.0.cmp(&b.0));
+        let runs = order.chunk_by_mut(|(_, a), (_, b)| (&a.0, &a.2) == (&b.0, &b.2));
         let calls = runs.map(|run| {
-            let receipts = run.iter().map(|(_, (_, receipt, _))| receipt.clone()).collect();
+            let receipts = run.iter_mut().map(|(_, (_, receipt, _))| take(receipt)).collect();
             let claims = if is_late { Claims::Late(receipts) } else { Claims::Receipts(receipts) };
-            let (_, (queue, _, how)) = run[0];
+            let (_, (queue, _, how)) = &run[0];
             let settling = self.engine.try_settle(queue, claims, how.clone());
             async { settling.await?.confirmed().await }
         });
@@ -140,7 +121,7 @@ impl Unseen<'_> {
     async fn fill(&mut self, mut queues: Vec<&String>, request: &Receive) -> Result<()> {
         let mut bytes = 0;
         while !queues.is_empty() {
-            let round = std::mem::take(&mut queues);
+            let round = take(&mut queues);
             for (index, queue) in round.iter().enumerate() {
                 let share = (request.parts().max - self.jobs.len()).div_ceil(round.len() - index);
                 if share == 0 || bytes >= MAX_BATCH_BYTES / 2 {

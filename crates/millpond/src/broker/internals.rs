@@ -63,6 +63,20 @@ pub impl Broker {
         Ok(settled.into_iter().map(|settled| settled.outcome).collect())
     }
 
+    /// Settles as [`Self::settle`] does, but answers [`Outcome::Locked`] where an ack, a nack or a
+    /// release would wait for an application's transaction.
+    async fn try_settle(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        check::queue(queue)?;
+        check::settlement(&claims, &how)?;
+        let settled = self.engine.try_settle(queue, claims, how).await?.confirmed().await?;
+        Ok(settled.into_iter().map(|settled| settled.outcome).collect())
+    }
+
     /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
     async fn settle_fully(
         &self,

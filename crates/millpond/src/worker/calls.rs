@@ -7,12 +7,13 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use millpond_core::Settlement;
 use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES, MAX_RESULT_BYTES};
+use millpond_core::internal::*;
 use tokio::time::{sleep, timeout};
 
 use super::WorkerConfig;
 use super::leases::Attempt;
 use crate::broker::BrokerInternals;
-use crate::{Delivery, Error, ErrorCode, Exchange, Outcome, Receive, Result};
+use crate::{Claims, Delivery, Error, ErrorCode, Exchange, Outcome, Receive, Result};
 
 const LONG_WAIT: Duration = Duration::from_secs(30);
 /// The wait of a receive under `until_empty`. It is short because nothing tells a waiting receive
@@ -114,7 +115,7 @@ impl WorkerConfig {
     /// Sends settlements, and returns those to try again. Retries have no deadline, since a
     /// settlement counts even after its lease has lapsed.
     pub(super) async fn settle(&self, settlements: Vec<PendingSettlement>) -> Unsettled {
-        // Acks without results go by themselves, since on one queue they are the cheapest call. Of the
+        // Acks without results go by themselves, since on one queue they are one plain call. Of the
         // others, so few go together that their results always fit.
         let (plain, others): (Vec<_>, Vec<_>) =
             settlements.into_iter().partition(|pending| pending.how == Settlement::ACK);
@@ -191,9 +192,20 @@ impl WorkerConfig {
 
     /// Makes settlements, each after its queue and its receipt, in one round trip.
     async fn call(&self, all: Vec<(&str, &str, &Settlement)>) -> Result<Vec<Outcome>> {
+        let (queue, _, how) = all[0];
+        let call = async {
+            if all.iter().all(|other| (other.0, other.2) == (queue, how)) {
+                let receipts = all.iter().map(|(_, receipt, _)| receipt.to_string()).collect();
+                return self.broker.try_settle(queue, Claims::Late(receipts), how.clone()).await;
+            }
+            let mut exchange = self.exchange(Receive::new().max(0)).late();
+            for &(queue, receipt, how) in &all {
+                exchange = exchange.settle(queue, receipt, how.clone());
+            }
+            let settled = self.broker.exchange(exchange).await?.settled;
+            Ok(settled.into_iter().map(|settled| settled.outcome).collect())
+        };
         let silence = |_| Error::new(ErrorCode::Unavailable, "the broker does not answer");
-        let settled =
-            timeout(CALL_TIMEOUT, self.broker.settle_late(&all)).await.map_err(silence)??;
-        Ok(settled.into_iter().map(|settled| settled.outcome).collect())
+        timeout(CALL_TIMEOUT, call).await.map_err(silence)?
     }
 }

@@ -310,6 +310,16 @@ impl Caller {
         self.allow(Right::Receive, queue)?.settle(queue, claims, how).await
     }
 
+    /// Settles as [`Self::settle`] does, but waits for no locked job.
+    pub async fn try_settle(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        self.allow(Right::Receive, queue)?.try_settle(queue, claims, how).await
+    }
+
     /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
     pub async fn settle_fully(
         &self,

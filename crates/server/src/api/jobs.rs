@@ -132,8 +132,12 @@ async fn extend(
 }
 
 async fn settle(caller: &Caller, queue: &str, request: impl SettleRequest) -> Reply {
+    let skips_locked = request.skips_locked();
     let (claims, settlement) = request.into_parts()?;
-    ok(SettleReply::new(caller.settle(queue, claims, settlement).await?))
+    ok(SettleReply::new(match skips_locked {
+        true => caller.try_settle(queue, claims, settlement).await?,
+        false => caller.settle(queue, claims, settlement).await?,
+    }))
 }
 
 /// Ack, nack and send in one atomic step

@@ -58,6 +58,16 @@ impl Remote {
     fn get_request(&self, path: &str, names: &[&str], query: &str) -> Result<HttpRequest> {
         self.client.request(hyper::Method::GET, (path, names), query, Vec::new())
     }
+
+    async fn post_settlement(
+        &self,
+        queue: &str,
+        (verb, body): (&str, crate::Json),
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        let reply =
+            self.post::<api::SettleReply>("/api/queues/{queue}/{verb}", &[queue, verb], body).await;
+        Ok(Unconfirmed::ready(reply?.into_settled()))
+    }
 }
 
 #[async_trait]
@@ -119,10 +129,16 @@ impl Engine for Remote {
         claims: Cow<'_, Claims>,
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
-        let (verb, body) = api::settle_request(claims.into_owned(), how);
-        let reply =
-            self.post::<api::SettleReply>("/api/queues/{queue}/{verb}", &[queue, verb], body).await;
-        Ok(Unconfirmed::ready(reply?.into_settled()))
+        self.post_settlement(queue, api::settle_request(claims.into_owned(), how, false)).await
+    }
+
+    async fn try_settle(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
+        self.post_settlement(queue, api::settle_request(claims, how, true)).await
     }
 
     fn receiver(&self) -> Receiver<'_> {
