@@ -267,6 +267,18 @@ async fn a_receive_that_finds_nothing_holds_no_floor_back() {
 }
 
 #[tokio::test]
+async fn only_a_busy_topic_gets_floors_for_brokers_to_renew() {
+    let (_database, client) = inside().await;
+    for (events, floors) in [(1, "0"), (3000, "1")] {
+        sql(&client, &format!("select count(publish('t', '')) from generate_series(1, {events})"))
+            .await;
+        sql(&client, "select _call_topic('t')").await;
+        sql(&client, "select _call_topic('t')").await;
+        assert_eq!(sql(&client, "select count(*) from floors").await, [floors]);
+    }
+}
+
+#[tokio::test]
 async fn a_topic_does_not_read_what_it_has_removed_beside_an_open_transaction() {
     for retention in ["retain_bytes = 1000", "retain_for = 1000"] {
         let (database, client) = inside().await;

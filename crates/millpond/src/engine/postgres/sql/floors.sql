@@ -84,9 +84,9 @@ $$;
 -- Returns how many entries of finished jobs a key's line may have before it gets a floor.
 create or replace function _tolerated_in_line() returns integer language sql immutable return 20;
 
--- Returns how many entries of topics' inboxes this transaction has read.
+-- Returns the same measure as `_effort` does, for topics' inboxes.
 create or replace function _inbox_effort() returns bigint language sql as $$
-    select pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass)
+    select pg_stat_get_xact_tuples_returned('inbox_pkey'::regclass) + 25 * pg_stat_get_xact_blocks_fetched('inbox_pkey'::regclass)
 $$;
 
 -- Returns a measure of this transaction's index scanning, in entries and pages read. Callers raise the floors when a

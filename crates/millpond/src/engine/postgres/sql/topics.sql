@@ -81,10 +81,10 @@ end $$;
 create or replace function _has_inbox(t topics) returns boolean language plpgsql as $$
 declare
     f floors := _inbox_floors(t.id);
-    entries_read bigint := _inbox_effort();
+    effort bigint := _inbox_effort();
     has_any boolean := exists (select from inbox where topic_id = t.id and ticket >= _inbox_floor(f));
 begin
-    if _inbox_effort() - entries_read > 1000 then
+    if _inbox_effort() - effort > 1000 then
         perform _raise_floors(f, '{}');
     end if;
     return has_any;
@@ -114,14 +114,10 @@ begin
         returning *
     )
     select array_agg(body order by ticket) bodies, array_agg(content_type order by ticket) content_types,
-        array_agg(headers order by ticket) all_headers, array_agg(extra order by ticket) extras,
-        max(ticket) last_ticket
+        array_agg(headers order by ticket) all_headers, array_agg(extra order by ticket) extras
     into moved from taken;
     if moved.bodies is null then
         return t;
-    end if;
-    if moved.last_ticket - _inbox_floor(f) > 1000 then
-        perform _raise_floors(f, '{}');
     end if;
     return _append(t.name, moved.bodies, moved.content_types, moved.all_headers, extras => moved.extras);
 end $$;
