@@ -130,11 +130,14 @@ async fn fill_and_move(source: &Cluster, target: &Cluster) {
     let broker = Broker::open(source.url()).await.unwrap();
     let client = connect(&source.url()).await;
     sql(&client, "select millpond.publish('news', 'old') from generate_series(1, 2000)").await;
-    assert_eq!(broker.topic("news").await.unwrap().end_offset, 2000);
+    // The second look passes the entries that the first has left in the inbox, and raises its floor.
+    for _ in 0..2 {
+        assert_eq!(broker.topic("news").await.unwrap().end_offset, 2000);
+    }
     broker.send_batch(Q, ["taken", "old"]).await.unwrap();
     broker.receive(Q, Receive::new().lease(Limit::Unlimited)).await.unwrap();
     broker.close().await.unwrap();
-    let is_marked = "select from millpond.maintain(); select count(*) from millpond.ticket_mark, millpond.floors where tickets[2] > 0";
+    let is_marked = "select from millpond.maintain(); select count(distinct queue_id) from millpond.ticket_mark, millpond.floors where tickets[2] > 0";
     assert_eq!(sql(&client, is_marked).await.last().unwrap(), "1");
 
     source.admin(&["create publication everything for all tables"]);
