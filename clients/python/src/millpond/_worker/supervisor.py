@@ -72,7 +72,8 @@ class Supervisor:
             give_up_at = time.monotonic() + _TIME_TO_SETTLE
             while self._reporter.unsettled and time.monotonic() < give_up_at:
                 await asyncio.sleep(_TICK)
-            # Its transaction decides whether a finishing job is done, so a lost report costs nothing.
+            # A job whose task has called `finish` is done if the task's transaction commits,
+            # whether or not the worker reports it. So such jobs are left out of the count.
             if count := sum(not job.is_finishing for job in self._reporter.unsettled):
                 log.error("could not settle the last jobs, so %d may run again", count)
                 return 1

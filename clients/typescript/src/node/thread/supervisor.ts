@@ -59,7 +59,8 @@ export class Supervisor {
     while (this.#held.size > 0) await this.#change();
     const giveUpAt = clock() + TIME_TO_SETTLE;
     while (this.#reporter.unsettled.length > 0 && clock() < giveUpAt) await this.#change();
-    // Its transaction decides whether a finishing job is done, so a lost report costs nothing.
+    // A job whose task has called `finish` is done if the task's transaction commits,
+    // whether or not the worker reports it. So such jobs are left out of the count.
     const unsettled = this.#reporter.unsettled.filter((job) => !job.isFinishing).length;
     if (unsettled > 0)
       this.#post(["failed", "Unavailable", `could not settle the last jobs, so ${unsettled} may run again`]);
