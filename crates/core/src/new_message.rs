@@ -189,8 +189,8 @@ pub impl NewMessage {
         self.0.options.as_deref().unwrap_or(JobOptions::NONE)
     }
 
-    fn has_id(&self) -> bool {
-        self.0.id.is_some()
+    fn chosen_id(&self) -> Option<&str> {
+        self.0.id.as_deref()
     }
 }
 

@@ -159,7 +159,7 @@ impl Machine {
             // A chosen id may need a record that removes or renames a finished message which has it.
             // A replaced job is canceled, and told the id of its successor.
             bound::stored(message)
-                + usize::from(message.has_id()) * bound::MOVE
+                + usize::from(message.chosen_id().is_some()) * bound::MOVE
                 + usize::from(options.replace) * (2 * bound::MOVE + MAX_NAME_BYTES)
                 + usize::from(options.bundle.is_some()) * MEMBER_BYTES
         });

@@ -1,6 +1,7 @@
 //! Settles jobs and receives from several queues in one call. It is made of the engine's calls on
 //! single queues, so it is the same code on each engine that stores them.
 
+use std::borrow::Cow;
 use std::future::pending;
 use std::mem::take;
 use std::pin::pin;
@@ -98,7 +99,7 @@ impl Broker {
             let receipts = run.iter_mut().map(|(_, (_, receipt, _))| take(receipt)).collect();
             let claims = if is_late { Claims::Late(receipts) } else { Claims::Receipts(receipts) };
             let (_, (queue, _, how)) = &run[0];
-            let settling = self.engine.try_settle(queue, claims, how.clone());
+            let settling = self.engine.try_settle(queue, Cow::Owned(claims), how.clone());
             async { settling.await?.confirmed().await }
         });
         let answers = try_join_all(calls.collect::<Vec<_>>()).await?.into_iter().flatten();

@@ -63,6 +63,18 @@ pub impl Broker {
         Ok(settled.into_iter().map(|settled| settled.outcome).collect())
     }
 
+    /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
+    async fn settle_fully(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Settled>> {
+        check::queue(queue)?;
+        check::settlement(&claims, &how)?;
+        self.engine.settle(queue, Cow::Owned(claims), how).await?.confirmed().await
+    }
+
     /// Settles as [`Self::settle`] does, but answers [`Outcome::Locked`] where an ack, a nack or a
     /// release would wait for an application's transaction.
     async fn try_settle(
@@ -71,32 +83,20 @@ pub impl Broker {
         claims: Claims,
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        check::queue(queue)?;
-        check::settlement(&claims, &how)?;
-        let settled = self.engine.try_settle(queue, claims, how).await?.confirmed().await?;
-        Ok(settled.into_iter().map(|settled| settled.outcome).collect())
+        self.try_settle_unconfirmed(queue, &claims, how).await?.confirmed().await
     }
 
-    /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
-    async fn settle_fully(
+    /// Settles as [`Self::try_settle`] does, but leaves the wait for the disk to the caller.
+    async fn try_settle_unconfirmed(
         &self,
         queue: &str,
-        claims: Claims,
+        claims: &Claims,
         how: Settlement,
-    ) -> Result<Vec<Settled>> {
-        self.settle_unconfirmed(queue, Cow::Owned(claims), how).await?.confirmed().await
-    }
-
-    /// Settles as [`Self::settle_fully`] does, but leaves the wait for the disk to the caller.
-    async fn settle_unconfirmed(
-        &self,
-        queue: &str,
-        claims: Cow<'_, Claims>,
-        how: Settlement,
-    ) -> Result<Unconfirmed<Vec<Settled>>> {
+    ) -> Result<Unconfirmed<Vec<Outcome>>> {
         check::queue(queue)?;
-        check::settlement(&claims, &how)?;
-        self.engine.settle(queue, claims, how).await
+        check::settlement(claims, &how)?;
+        let settled = self.engine.try_settle(queue, Cow::Borrowed(claims), how).await?;
+        Ok(settled.map(|all| all.into_iter().map(|settled| settled.outcome).collect()))
     }
 
     /// Returns the size limit of a body in bytes, so that a front end can refuse one before it has

@@ -70,10 +70,10 @@ pub trait Engine: EventEngine + Operations {
     async fn try_settle(
         &self,
         queue: &str,
-        claims: Claims,
+        claims: Cow<'_, Claims>,
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.settle(queue, Cow::Owned(claims), how).await
+        self.settle(queue, claims, how).await
     }
 
     /// Returns what a receive from several queues needs of this engine.

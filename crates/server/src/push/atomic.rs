@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use millpond::{Broker, Error, ErrorCode, NewMessage, Outcome, Result};
+use millpond::{Error, ErrorCode, NewMessage, Outcome, Result};
 use millpond_core::{Settlement, check};
 
-use super::Destination;
 use super::calls::Settlements;
 use super::sends::{Store, sort};
 use super::source::Source;
+use super::{Destination, Hub};
 use crate::access::{Caller, Right};
 
 /// A transaction that one broker call can carry out. Its messages to reply queues are sent after
@@ -66,14 +66,14 @@ impl Atomic {
         Ok(Self { store: stores.pop(), settlements, replies })
     }
 
-    pub async fn run(self, caller: Caller, broker: Broker) -> Result<()> {
+    pub async fn run(self, caller: Caller, hub: Arc<Hub>) -> Result<()> {
         if !self.replies.is_empty() {
             caller.require(Right::Send)?;
         }
         if let Some(store) = self.store {
             store.run(&caller).await?.confirmed().await?;
         }
-        for (_, outcome) in self.settlements.run(broker).await {
+        for (_, outcome) in self.settlements.run(hub).await {
             if outcome? != Outcome::Ok {
                 let message = "the group was moved or deleted, so this transaction's messages \
                                are no longer held";

@@ -1,13 +1,17 @@
 //! Groups a connection's settlements into as few broker calls as possible.
+//!
+//! The settlement of a job that an application's transaction has locked is *set aside*: it goes on
+//! in a task of its own, which holds up no other job and may outlast the connection.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, stream};
 use millpond::internals::*;
-use millpond::{Broker, Claims, Error, Outcome, Result};
+use millpond::{Claims, Error, Outcome, Result};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
+use tokio::task::JoinHandle;
 
 use super::Hub;
 use super::feed::Departure;
@@ -19,6 +23,25 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// The outcomes of a batch of settlements, each after its tag.
 pub type Outcomes = Vec<(u64, Result<Outcome>)>;
+
+/// The task of a settlement that was set aside. It goes on if this is dropped.
+pub type SetAside = JoinHandle<Result<Outcome>>;
+
+/// What became of a batch. Each settlement is in one of the two lists, after its tag.
+#[derive(Default)]
+pub struct Report {
+    pub outcomes: Outcomes,
+    pub set_aside: Vec<(u64, SetAside)>,
+}
+
+/// Whether a call that fails is made again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Retry {
+    Never,
+    /// The call is repeated while the storage is unavailable. An error would end a STOMP
+    /// connection, and so cost each of its unacked jobs an attempt.
+    WhileUnavailable,
+}
 
 /// A batch of acks, nacks, releases and extensions. Each has a tag, which comes back with its
 /// outcome.
@@ -63,68 +86,95 @@ impl Settlements {
         self.calls.len()
     }
 
-    /// Runs the calls, and waits until they are durable.
-    pub async fn run(self, broker: Broker) -> Outcomes {
-        let Unconfirmed { answer: mut outcomes, confirmation } =
-            self.run_retrying(&broker, |_| false).await;
+    /// Runs the calls once, and waits until they are durable.
+    pub async fn run(self, hub: Arc<Hub>) -> Outcomes {
+        let Unconfirmed { answer: Report { mut outcomes, .. }, confirmation } =
+            self.run_unconfirmed(&hub, Retry::Never).await;
         if let Err(error) = confirmation.await {
             outcomes.iter_mut().for_each(|(_, outcome)| *outcome = Err(error.clone()));
         }
         outcomes
     }
 
-    /// Runs the calls, and retries them while the storage is unavailable. An error would end a
-    /// STOMP connection, and so cost each of its unacked jobs an attempt.
-    pub async fn run_through_outage(self, hub: Arc<Hub>) -> Unconfirmed<Outcomes> {
-        let can_retry = |error: &Error| {
-            error.is_retryable() && !hub.tasks.is_closed() && hub.broker.check_alive().is_ok()
-        };
-        self.run_retrying(&hub.broker, can_retry).await
-    }
-
-    async fn run_retrying(
-        self,
-        broker: &Broker,
-        can_retry: impl Fn(&Error) -> bool + Copy,
-    ) -> Unconfirmed<Outcomes> {
+    pub async fn run_unconfirmed(self, hub: &Arc<Hub>, retry: Retry) -> Unconfirmed<Report> {
         for departure in self.departures {
             departure.wait().await;
         }
-        let mut all = Unconfirmed::ready(Vec::new());
-        let note = |(tags, result): (Vec<u64>, Result<Unconfirmed<Vec<Outcome>>>)| match result {
-            Ok(Unconfirmed { answer, confirmation }) => {
-                all.answer.extend(tags.into_iter().zip(answer.into_iter().map(Ok)));
-                all.confirmation.include(confirmation);
+        let mut all = Unconfirmed::ready(Report::default());
+        let note = |(call, result): (SettleCall, Result<Unconfirmed<Vec<Outcome>>>)| {
+            let Report { outcomes, set_aside } = &mut all.answer;
+            let Unconfirmed { answer, confirmation } = match result {
+                Ok(settled) => settled,
+                Err(error) => {
+                    return outcomes.extend(call.tags.iter().map(|tag| (*tag, Err(error.clone()))));
+                }
+            };
+            all.confirmation.include(confirmation);
+            for ((tag, receipt), outcome) in call.tags.into_iter().zip(call.receipts).zip(answer) {
+                if let (Outcome::Locked, Source::Queue(queue)) = (outcome, &*call.source) {
+                    let settling =
+                        settle_locked(hub.clone(), queue.clone(), receipt, call.how.clone());
+                    set_aside.push((tag, hub.tasks.spawn(settling)));
+                } else {
+                    outcomes.push((tag, Ok(outcome)));
+                }
             }
-            Err(error) => all.answer.extend(tags.into_iter().map(|tag| (tag, Err(error.clone())))),
         };
-        run_all(self.calls, move |call| call.run(broker, can_retry), note).await;
+        run_all(self.calls, move |call| call.run(hub, retry), note).await;
         all
     }
 }
 
 impl SettleCall {
-    async fn run(
+    async fn run(mut self, hub: &Hub, retry: Retry) -> (Self, Result<Unconfirmed<Vec<Outcome>>>) {
+        let claims = Claims::Late(std::mem::take(&mut self.receipts));
+        let settle = || self.source.try_settle(&hub.broker, &claims, self.how.clone());
+        let result = retry.run(hub, &self.how, settle).await;
+        self.receipts = claims.into_parts().1;
+        (self, result)
+    }
+}
+
+/// Settles a job once the transaction that has locked it ends. Each try keeps its lease alive.
+async fn settle_locked(
+    hub: Arc<Hub>,
+    queue: String,
+    receipt: String,
+    how: Settlement,
+) -> Result<Outcome> {
+    let settle = || {
+        let settling = hub.broker.settle(&queue, Claims::Late(vec![receipt.clone()]), how.clone());
+        settling.map_ok(Unconfirmed::ready)
+    };
+    Ok(Retry::WhileUnavailable.run(&hub, &how, settle).await?.answer[0])
+}
+
+impl Retry {
+    async fn run<F: Future<Output = Result<Unconfirmed<Vec<Outcome>>>>>(
         self,
-        broker: &Broker,
-        can_retry: impl Fn(&Error) -> bool,
-    ) -> (Vec<u64>, Result<Unconfirmed<Vec<Outcome>>>) {
-        let Self { source, how, receipts, tags } = self;
-        let claims = Claims::Late(receipts);
+        hub: &Hub,
+        how: &Settlement,
+        settle: impl Fn() -> F,
+    ) -> Result<Unconfirmed<Vec<Outcome>>> {
         let mut may_be_settled = false;
         loop {
-            match source.settle(broker, &claims, how.clone()).await {
-                Err(error) if can_retry(&error) => may_be_settled |= error.is_in_doubt(),
+            match settle().await {
+                Err(error) if self.allows(hub, &error) => may_be_settled |= error.is_in_doubt(),
                 Ok(outcomes) if may_be_settled && how.is_ack() => {
                     // An earlier try may have acked the message before it failed, so `Gone`
                     // counts as success.
                     let done = |is| if is == Outcome::Gone { Outcome::Ok } else { is };
-                    return (tags, Ok(outcomes.map(|all| all.into_iter().map(done).collect())));
+                    return Ok(outcomes.map(|all| all.into_iter().map(done).collect()));
                 }
-                result => return (tags, result),
+                result => return result,
             }
             tokio::time::sleep(RETRY_DELAY).await;
         }
+    }
+
+    fn allows(self, hub: &Hub, error: &Error) -> bool {
+        let is_serving = || !hub.tasks.is_closed() && hub.broker.check_alive().is_ok();
+        self == Self::WhileUnavailable && error.is_retryable() && is_serving()
     }
 }
 

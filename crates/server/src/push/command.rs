@@ -1,6 +1,7 @@
 //! The requests that STOMP and TTMP frames are translated into, and their results. They let one
 //! `Session` type carry out the requests of both protocols.
 
+use millpond::internals::*;
 use millpond::{Json, NewMessage, Sent};
 use millpond_core::Settlement;
 
@@ -21,6 +22,28 @@ pub enum Command {
     Unsubscribe(Unsubscribe),
     /// Ends the connection in good order, and releases its unacked deliveries.
     Leave,
+}
+
+impl Command {
+    /// Returns the ids that the client has chosen for the messages that this command sends.
+    pub(super) fn chosen_ids(&self) -> impl Iterator<Item = &str> {
+        let sends = match self {
+            Self::Send(send) => std::slice::from_ref(&**send),
+            Self::Commit(transaction) => &transaction.sends,
+            _ => &[],
+        };
+        sends.iter().filter_map(|(_, message)| message.chosen_id())
+    }
+}
+
+/// Which of a command's results the client is told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tell {
+    Everything,
+    /// The protocol is given every result, but writes nothing for a success.
+    OnlyErrors,
+    /// The command is the server's own, and the protocol does not know of it.
+    Nothing,
 }
 
 /// A client's ack or nack of the deliveries that `claim` names.

@@ -177,7 +177,7 @@ impl Feed {
                     }
                     let turn = pace.turn(messages.len());
                     let unwanted = self.subscribers.lock().deal(messages, turn);
-                    self.source.put_back(&hub.broker, unwanted, &mut read_state).await;
+                    self.source.put_back(&hub, unwanted, &mut read_state).await;
                     tokio::task::yield_now().await;
                 }
                 Err(error) => {

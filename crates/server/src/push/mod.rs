@@ -38,7 +38,7 @@ use millpond::{Broker, Error, Result};
 use millpond_core::reply::ReplyAddress;
 use tokio_util::task::TaskTracker;
 
-pub use command::{Claim, Command, Done, Mode, Settle, Subscribe, Transaction, Unsubscribe};
+pub use command::{Claim, Command, Done, Mode, Settle, Subscribe, Tell, Transaction, Unsubscribe};
 pub use connection::{LOGIN_TIMEOUT, serve};
 pub use destination::Destination;
 pub use session::Session;

@@ -7,16 +7,21 @@
 //!
 //! A batch of sends or settlements ends when it has taken effect, and only its answers wait for the
 //! disk. So an ack makes room for the next delivery without waiting for the sync of the ack before.
+//!
+//! The settlement of a locked job is [set aside](super::calls), and later commands run meanwhile.
+//! Only two things wait for it: a send of that job's id, which would count as a duplicate, and any
+//! report of success, which tells the client that all before it is done.
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
-use millpond::Result;
 use millpond::internals::*;
+use millpond::{Error, Outcome, Result};
 
+use super::calls::SetAside;
 use super::sends::{Sends, Store, sort};
-use super::{Command, Done, Settle};
+use super::{Command, Done, Settle, Tell};
 
 /// With this many commands or `MOST_BYTES` waiting, the connection stops reading, and TCP slows the
 /// client.
@@ -35,6 +40,11 @@ pub struct Pipeline {
     /// The confirmations that batches wait for, each after the number of its batch's first command.
     /// Neither that command nor a later one is answered until it has come.
     unconfirmed: VecDeque<(u64, Confirmation)>,
+    /// The settlements that are set aside.
+    locked: Vec<LockedJob>,
+    /// Why one of those failed after its command had left the pipeline. The next report of success
+    /// would be untrue, and is replaced by this.
+    untold_error: Option<Error>,
     bytes: usize,
     /// The most sends in the next batch. A refusal halves it, to find the send that is at fault,
     /// and a success doubles it.
@@ -44,8 +54,14 @@ pub struct Pipeline {
 struct Entry {
     step: Step,
     bytes: usize,
-    /// Whether the protocol expects an answer. It does not for the server's own automatic acks.
-    expects_answer: bool,
+    tell: Tell,
+}
+
+struct LockedJob {
+    /// The number of the command that settles the job, unless that is an automatic ack.
+    command: Option<u64>,
+    id: Box<str>,
+    task: SetAside,
 }
 
 enum Step {
@@ -60,14 +76,22 @@ pub enum Batch {
     Sends(Vec<(Store, Vec<u64>)>),
     /// Acks and nacks, each after its number.
     Settles(Vec<(u64, Settle)>),
-    /// Any other command. It runs alone, once all before it are answered.
+    /// Any other command. It runs alone, once all before it are durable or set aside.
     Other(Command),
 }
 
 impl Default for Pipeline {
     fn default() -> Self {
-        let (entries, unconfirmed) = Default::default();
-        Self { entries, first: 0, latest: 0, unconfirmed, bytes: 0, most_sends: MOST_COMMANDS }
+        Self {
+            entries: VecDeque::new(),
+            first: 0,
+            latest: 0,
+            unconfirmed: VecDeque::new(),
+            locked: Vec::new(),
+            untold_error: None,
+            bytes: 0,
+            most_sends: MOST_COMMANDS,
+        }
     }
 }
 
@@ -76,22 +100,29 @@ impl Pipeline {
         self.entries.is_empty()
     }
 
+    /// Returns whether every command has run, and only locked jobs keep the answers back.
+    pub fn waits_only_for_locks(&self) -> bool {
+        !self.locked.is_empty()
+            && self.unconfirmed.is_empty()
+            && self.entries.iter().all(|entry| matches!(entry.step, Step::Answered(_)))
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     pub fn has_room(&self) -> bool {
-        self.entries.len() < MOST_COMMANDS && self.bytes < MOST_BYTES
+        self.entries.len() + self.locked.len() < MOST_COMMANDS && self.bytes < MOST_BYTES
     }
 
     /// Adds a command at the end. `bytes` is about how much memory it takes.
     #[inline(always)]
-    pub fn push(&mut self, command: Command, bytes: usize, expects_answer: bool) {
-        self.add(Entry { step: Step::Waiting(command), bytes, expects_answer });
+    pub fn push(&mut self, command: Command, bytes: usize, tell: Tell) {
+        self.add(Entry { step: Step::Waiting(command), bytes, tell });
     }
 
     pub fn push_answer(&mut self, result: Result<Done>, bytes: usize) {
-        self.add(Entry { step: Step::Answered(result), bytes, expects_answer: true });
+        self.add(Entry { step: Step::Answered(result), bytes, tell: Tell::Everything });
     }
 
     #[inline(always)]
@@ -109,13 +140,22 @@ impl Pipeline {
         mut write: impl FnMut(&Result<Done>) -> bool,
     ) -> bool {
         let unconfirmed_from = self.poll_confirmations(cx);
+        let locked_from = self.poll_locked(cx);
         while self.first < unconfirmed_from
-            && let Some(entry @ Entry { step: Step::Answered(result), .. }) = self.entries.front()
+            && let Some(Entry { step: Step::Answered(result), bytes, tell }) =
+                self.entries.front_mut()
         {
-            if entry.expects_answer && !write(result) {
+            if *tell == Tell::Everything && result.is_ok() {
+                if self.first >= locked_from {
+                    break;
+                } else if let Some(error) = self.untold_error.take() {
+                    *result = Err(error);
+                }
+            }
+            if *tell != Tell::Nothing && !write(result) {
                 return false;
             }
-            self.bytes -= entry.bytes;
+            self.bytes -= *bytes;
             self.entries.pop_front();
             self.first += 1;
         }
@@ -140,6 +180,30 @@ impl Pipeline {
         u64::MAX
     }
 
+    /// Takes in the settlements that were set aside and have ended, and returns the number of the
+    /// first command whose job is still locked.
+    fn poll_locked(&mut self, cx: &mut Context) -> u64 {
+        let mut ended = Vec::new();
+        self.locked.retain_mut(|job| {
+            let Poll::Ready(outcome) = job.task.poll_unpin(cx) else { return true };
+            ended.extend(job.command.zip(Some(outcome.expect("settling does not panic"))));
+            false
+        });
+        for (number, outcome) in ended {
+            if number >= self.first {
+                self.answer_settlement(number, outcome);
+            } else if let Err(error) = outcome {
+                self.untold_error = Some(error);
+            }
+        }
+        self.locked.iter().filter_map(|job| job.command).min().unwrap_or(u64::MAX)
+    }
+
+    /// Returns whether a command sends the id of a job whose settlement is set aside.
+    fn repeats_locked_id(&self, command: &Command) -> bool {
+        self.locked.iter().any(|job| command.chosen_ids().any(|id| *id == *job.id))
+    }
+
     /// Returns the next batch to run. Call this only when no batch is running. None begins behind
     /// an error that is not written yet, since writing it may end the connection.
     pub fn next_batch(&mut self) -> Option<Batch> {
@@ -151,9 +215,10 @@ impl Pipeline {
         let start = passed + self.entries.range(passed..).take_while(has_succeeded).count();
         self.latest = self.first + start as u64;
         Some(match &self.entries.get(start)?.step {
+            Step::Waiting(command) if self.repeats_locked_id(command) => return None,
             Step::Waiting(Command::Send(..)) => Batch::Sends(self.take_sends(start)),
             Step::Waiting(Command::Settle(_)) => Batch::Settles(self.take_settles(start)),
-            _ if start == 0 => Batch::Other(self.entries[0].begin()?),
+            _ if self.unconfirmed.is_empty() => Batch::Other(self.entries[start].begin()?),
             _ => return None,
         })
     }
@@ -165,7 +230,9 @@ impl Pipeline {
         let reached = self.entries.range(start..).take_while(|entry| match &entry.step {
             // A send with an id must not overtake a settlement. That may finish a message with
             // the same id, of which the send would otherwise count as a duplicate.
-            Step::Waiting(Command::Send(send)) => !(has_passed && send.1.has_id()),
+            Step::Waiting(command @ Command::Send(send)) => {
+                send.1.chosen_id().is_none() || !(has_passed || self.repeats_locked_id(command))
+            }
             Step::Waiting(Command::Settle(_)) => {
                 has_passed = true;
                 true
@@ -194,8 +261,8 @@ impl Pipeline {
     }
 
     /// Records the result of the command that runs alone.
-    pub fn answer_first(&mut self, result: Result<Done>) {
-        self.answer(self.first, result);
+    pub fn answer_lone(&mut self, result: Result<Done>) {
+        self.answer(self.latest, result);
     }
 
     /// Records a command's result. It replaces an earlier one, unless that is an error.
@@ -205,6 +272,22 @@ impl Pipeline {
         if !matches!(step, Step::Answered(Err(_))) {
             *step = Step::Answered(result);
         }
+    }
+
+    /// Records the outcome of one of the deliveries that a command covers. Any of them can spoil
+    /// its answer.
+    #[inline]
+    pub fn answer_settlement(&mut self, number: u64, outcome: Result<Outcome>) {
+        if outcome != Ok(Outcome::Ok) {
+            self.answer(number, outcome.map(|_| Done::Late));
+        }
+    }
+
+    /// Records that the command with this number has had its settlement of the job `id` set aside.
+    pub fn wait_for_lock(&mut self, number: u64, id: Box<str>, task: SetAside) {
+        let tell = self.entries[(number - self.first) as usize].tell;
+        let command = (tell != Tell::Nothing).then_some(number);
+        self.locked.push(LockedJob { command, id, task });
     }
 
     /// Holds back the answers of the batch that has just ended, until its confirmation comes.

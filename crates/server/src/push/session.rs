@@ -14,12 +14,12 @@ use millpond_core::operations::DeleteGroup;
 use tokio::time::Instant;
 
 use super::atomic::Atomic;
-use super::calls::{Outcomes, Settlements};
+use super::calls::{Outcomes, Report, Retry, Settlements};
 use super::pipeline::{Batch, Pipeline};
 use super::sends::{self, Sends};
 use super::source::{RELEASE, Source};
 use super::unacked::{Unacked, UnackedDelivery};
-use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, Unsubscribe};
+use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Tell, Transaction, Unsubscribe};
 use crate::access::Caller;
 use crate::limits::{FREE_BYTES, Reservation};
 
@@ -33,6 +33,8 @@ pub struct Session {
     /// The user as whom commands run. It has no rights until the login.
     caller: Caller,
     is_logging_in: bool,
+    /// Whether the client has asked to end the connection in good order.
+    is_leaving: bool,
     pipeline: Pipeline,
     pub(super) unacked: Unacked,
     batch: Option<BoxFuture<'static, Finished>>,
@@ -44,18 +46,24 @@ pub struct Session {
     is_delivering: bool,
 }
 
-/// The result of a batch. Except for `Sends` and `Settles`, it answers the pipeline's first
-/// command.
+/// The result of a batch. Except for `Sends` and `Settles`, it answers the command that ran
+/// alone.
 enum Finished {
     Sends(Unconfirmed<Sends>),
-    /// The number of each ack or nack in the pipeline and whether it came too late, and then the
-    /// broker's outcomes, each tagged with an index into that first list.
-    Settles(Vec<(u64, bool)>, Unconfirmed<Outcomes>),
+    Settles(Resolved, Unconfirmed<Report>),
     LoggedIn(Result<Caller>),
     Opened(Box<Subscribe>, Source, Reservation),
     /// A transaction succeeded, and settled the deliveries with these numbers.
     Committed(BTreeSet<u64>),
     Other(Result<Done>),
+}
+
+/// What a batch of acks and nacks has turned out to cover.
+struct Resolved {
+    /// The number of each command in the pipeline, and whether it came too late.
+    commands: Vec<(u64, bool)>,
+    /// The command's number and the message's id for each settlement, whose tag is its index here.
+    leases: Vec<(u64, Box<str>)>,
 }
 
 /// The methods that a protocol calls. Each command gets one answer, in order.
@@ -70,13 +78,16 @@ impl Session {
 
     /// Adds a command to the pipeline. `bytes` is the size of the frames that it came from.
     #[inline(always)]
-    pub fn submit(&mut self, command: Command, bytes: usize) {
+    pub fn submit(&mut self, command: Command, bytes: usize, tell: Tell) {
         match command {
             Command::LogIn(..) => self.is_logging_in = true,
-            Command::Leave => self.stop(),
+            Command::Leave => {
+                self.is_leaving = true;
+                self.stop();
+            }
             _ => {}
         }
-        self.pipeline.push(command, bytes, true);
+        self.pipeline.push(command, bytes, tell);
     }
 
     /// Queues the answer to a frame that needs no work or is refused, behind the earlier answers.
@@ -99,6 +110,7 @@ impl Session {
             hub,
             caller,
             is_logging_in: false,
+            is_leaving: false,
             pipeline,
             unacked,
             batch: None,
@@ -122,8 +134,12 @@ impl Session {
         self.pipeline.bytes()
     }
 
+    /// Returns whether the connection can close. Answers that wait for a locked job are owed only
+    /// to a client that leaves in good order, since any other still has deliveries to give back.
     pub(super) fn is_over(&self) -> bool {
-        !self.is_reading && self.pipeline.is_empty()
+        !self.is_reading
+            && (self.pipeline.is_empty()
+                || !self.is_leaving && self.pipeline.waits_only_for_locks())
     }
 
     pub(super) fn stop_deliveries(&mut self) {
@@ -156,7 +172,7 @@ impl Session {
             let Some(batch) = self.pipeline.next_batch() else { return true };
             match self.begin(batch) {
                 Ok(running) => self.batch = Some(running),
-                Err(refusal) => self.pipeline.answer_first(Err(refusal)),
+                Err(refusal) => self.pipeline.answer_lone(Err(refusal)),
             }
         }
     }
@@ -168,7 +184,7 @@ impl Session {
         let has_written = !numbers.is_empty();
         if has_written {
             let settle = Settle { claim: Claim::Written(numbers), how: None };
-            self.pipeline.push(Command::Settle(settle), 0, false);
+            self.pipeline.push(Command::Settle(settle), 0, Tell::Nothing);
         }
         has_written
     }
@@ -179,7 +195,7 @@ impl Session {
             if self.renewals.len() == MOST_RENEWALS {
                 self.renewals.pop_front();
             }
-            self.renewals.push_back(self.unacked.renew(now).run(self.hub.broker.clone()).boxed());
+            self.renewals.push_back(self.unacked.renew(now).run(self.hub.clone()).boxed());
         }
         self.renewals.retain_mut(|renewal| {
             let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return true };
@@ -209,7 +225,7 @@ impl Session {
             false if delivery.span.start < reached && was_dropped => Some(&dropped),
             _ => Some(&RELEASE),
         });
-        settlements.run(self.hub.broker.clone()).await;
+        settlements.run(self.hub.clone()).await;
     }
 
     fn begin(&mut self, batch: Batch) -> Result<BoxFuture<'static, Finished>> {
@@ -218,9 +234,12 @@ impl Session {
                 sends::send(self.caller.clone(), stores).map(Finished::Sends).boxed()
             }
             Batch::Settles(settles) => {
-                let (places, settlements) = self.resolve_settles(settles);
-                let settling = settlements.run_through_outage(self.hub.clone());
-                settling.map(|all| Finished::Settles(places, all)).boxed()
+                let (resolved, settlements) = self.resolve_settles(settles);
+                let hub = self.hub.clone();
+                Box::pin(async move {
+                    let report = settlements.run_unconfirmed(&hub, Retry::WhileUnavailable).await;
+                    Finished::Settles(resolved, report)
+                })
             }
             Batch::Other(Command::LogIn(given, fallback)) => self
                 .caller
@@ -235,10 +254,7 @@ impl Session {
             Batch::Other(Command::Unsubscribe(which)) => self.unsubscribe(which)?,
             Batch::Other(Command::Leave) => {
                 let releases = self.unacked.leave(|_| true);
-                releases
-                    .run(self.hub.broker.clone())
-                    .map(|all| Finished::Other(first_error(all)))
-                    .boxed()
+                releases.run(self.hub.clone()).map(|all| Finished::Other(first_error(all))).boxed()
             }
             Batch::Other(Command::Send(..) | Command::Settle(_)) => {
                 unreachable!("they have batches")
@@ -252,15 +268,19 @@ impl Session {
                 self.pipeline.answer_sends(answer);
                 return self.pipeline.wait_for(confirmation);
             }
-            Finished::Settles(commands, Unconfirmed { answer: outcomes, confirmation }) => {
+            Finished::Settles(resolved, Unconfirmed { answer, confirmation }) => {
+                let Resolved { commands, leases } = resolved;
                 self.unacked.is_nacking_event = false;
                 let done = |is_late| Ok(if is_late { Done::Late } else { Done::Plain });
                 for (number, is_late) in &commands {
                     self.pipeline.answer(*number, done(*is_late));
                 }
-                // A command can cover several deliveries, and any of them can spoil its answer.
-                for (index, outcome) in outcomes.into_iter().filter(|it| it.1 != Ok(Outcome::Ok)) {
-                    self.pipeline.answer(commands[index as usize].0, outcome.map(|_| Done::Late));
+                for (tag, outcome) in answer.outcomes {
+                    self.pipeline.answer_settlement(leases[tag as usize].0, outcome);
+                }
+                for (tag, task) in answer.set_aside {
+                    let (number, id) = &leases[tag as usize];
+                    self.pipeline.wait_for_lock(*number, id.clone(), task);
                 }
                 return self.pipeline.wait_for(confirmation);
             }
@@ -283,19 +303,19 @@ impl Session {
             }
             Finished::Other(result) => result,
         };
-        self.pipeline.answer_first(result);
+        self.pipeline.answer_lone(result);
     }
 
-    /// Turns acks and nacks into broker calls. Also returns each one's number in the pipeline,
-    /// and whether its delivery was already settled or lost. The deliveries are removed at once,
-    /// which frees prefetch for new ones while the broker syncs.
-    fn resolve_settles(&mut self, settles: Vec<(u64, Settle)>) -> (Vec<(u64, bool)>, Settlements) {
-        let mut places = Vec::with_capacity(settles.len());
+    /// Turns acks and nacks into broker calls. The deliveries are removed at once, which frees
+    /// prefetch for new ones while the broker syncs.
+    fn resolve_settles(&mut self, settles: Vec<(u64, Settle)>) -> (Resolved, Settlements) {
+        let mut commands = Vec::with_capacity(settles.len());
+        let mut leases = Vec::with_capacity(settles.len());
         let mut settlements = Settlements::default();
         let mut numbers = Vec::new();
         let none = BTreeSet::new();
         let mut is_nacking_event = false;
-        for (index, (place, settle)) in settles.into_iter().enumerate() {
+        for (command, settle) in settles {
             self.unacked.resolve(&settle.claim, &none, &mut numbers);
             let last = numbers.last().copied();
             let mut is_late = true;
@@ -304,15 +324,16 @@ impl Session {
                 let how = settle.how(Some(number) == last);
                 is_late = delivery.is_lost;
                 if let Some(lease) = delivery.lease {
-                    settlements.add(index as u64, &delivery.source, lease.receipt, how);
+                    settlements.add(leases.len() as u64, &delivery.source, lease.receipt, how);
+                    leases.push((command, delivery.id));
                     is_nacking_event |=
                         settle.is_nack() && matches!(*delivery.source, Source::Group { .. });
                 }
             }
-            places.push((place, is_late));
+            commands.push((command, is_late));
         }
         self.unacked.is_nacking_event = is_nacking_event;
-        (places, settlements)
+        (Resolved { commands, leases }, settlements)
     }
 
     fn touch(
@@ -337,7 +358,7 @@ impl Session {
                 _ => Ok(Done::Late),
             })
         };
-        extension.run(self.hub.broker.clone()).map(finished).boxed()
+        extension.run(self.hub.clone()).map(finished).boxed()
     }
 
     /// Starts a transaction's commit. Its deliveries stay unacked unless the commit succeeds.
@@ -368,8 +389,8 @@ impl Session {
                 }
             }
         }
-        let running = Atomic::new(transaction.sends, leases)?
-            .run(self.caller.clone(), self.hub.broker.clone());
+        let running =
+            Atomic::new(transaction.sends, leases)?.run(self.caller.clone(), self.hub.clone());
         let finished = |result| match result {
             Ok(()) => Finished::Committed(covered),
             Err(error) => Finished::Other(Err(error)),
@@ -395,10 +416,10 @@ impl Session {
 
     fn unsubscribe(&mut self, which: Unsubscribe) -> Result<BoxFuture<'static, Finished>> {
         let (source, releases) = self.unacked.unsubscribe(&which)?;
-        let broker = self.hub.broker.clone();
+        let hub = self.hub.clone();
         let caller = self.caller.clone();
         let unsubscribing = async move {
-            first_error(releases.run(broker).await)?;
+            first_error(releases.run(hub).await)?;
             if let (Unsubscribe::AndDeleteGroup(_), Source::Group { topic, group, .. }) =
                 (which, &*source)
             {

@@ -1,7 +1,6 @@
 //! Fetches and settles the messages of whatever a client can subscribe to: a queue, a topic, a
 //! consumer group or an inbox.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +16,8 @@ use millpond_core::check::{MAX_WAIT, pairs_bytes};
 use millpond_core::operations::StartGroup;
 use millpond_core::reply::Reply;
 
+use super::Hub;
+use super::calls::{Retry, Settlements};
 use crate::access::{Caller, Right};
 
 /// Gives a message back with no delay, and without using up an attempt.
@@ -222,12 +223,12 @@ impl Source {
     /// Gives back the messages of the last fetch that no subscriber took. If releasing them fails,
     /// their leases lapse.
     pub async fn put_back(
-        &self,
-        broker: &Broker,
+        self: &Arc<Self>,
+        hub: &Arc<Hub>,
         messages: Vec<OutgoingMessage>,
         read_state: &mut ReadState,
     ) {
-        match (self, messages.first().map(|first| &first.details().origin)) {
+        match (&**self, messages.first().map(|first| &first.details().origin)) {
             (_, None) => {}
             (Self::Topic { .. }, Some(Origin::Topic { offset, skipped, .. })) => {
                 read_state.next = Some(*offset);
@@ -247,25 +248,25 @@ impl Source {
                 if let Origin::Topic { skipped, .. } = origin {
                     read_state.skipped += skipped;
                 }
-                let receipts =
-                    messages.into_iter().filter_map(|message| Some(message.lease?.receipt));
-                let _ = self.settle(broker, &Claims::Late(receipts.collect()), RELEASE).await;
+                let mut releases = Settlements::default();
+                for lease in messages.into_iter().filter_map(|message| message.lease) {
+                    releases.add(0, self, lease.receipt, &RELEASE);
+                }
+                drop(releases.run_unconfirmed(hub, Retry::Never).await);
             }
         }
     }
 
-    /// Settles leases by their receipts. Topics and inboxes have no leases, so this ignores them.
-    pub async fn settle(
+    /// Settles leases by their receipts, and waits for no locked job. Topics and inboxes have no
+    /// leases, so this ignores them.
+    pub async fn try_settle(
         &self,
         broker: &Broker,
         claims: &Claims,
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Outcome>>> {
         match self {
-            Self::Queue(queue) => {
-                let settled = broker.settle_unconfirmed(queue, Cow::Borrowed(claims), how).await?;
-                Ok(settled.map(|all| all.into_iter().map(|settled| settled.outcome).collect()))
-            }
+            Self::Queue(queue) => broker.try_settle_unconfirmed(queue, claims, how).await,
             Self::Group { topic, group, .. } => {
                 let settling = broker.settle_events(topic, group, claims.clone(), how);
                 Box::pin(settling).await.map(Unconfirmed::ready)

@@ -16,7 +16,7 @@ use smol_str::SmolStr;
 
 use crate::access::{Credentials, Fallback};
 use crate::push::{
-    self, Command, Done, HeartBeats, Mode, OutgoingMessage, Protocol, Session, headers,
+    self, Command, Done, HeartBeats, Mode, OutgoingMessage, Protocol, Session, Tell, headers,
 };
 use frame::{Frame, FrameError, Read, Reader};
 use version::Version;
@@ -100,8 +100,9 @@ impl Stomp {
         pending: PendingAnswer,
         session: &mut Session,
     ) {
+        let is_silent = matches!(pending, PendingAnswer::Receipt(None));
         self.pending_answers.push_back(pending);
-        session.submit(command, bytes);
+        session.submit(command, bytes, if is_silent { Tell::OnlyErrors } else { Tell::Everything });
     }
 
     /// Queues a successful answer for a frame that needs no work.

@@ -9,6 +9,7 @@ mod fast_paths;
 mod fleet;
 mod keeping;
 mod like_psql;
+mod locked_subscribers;
 mod locks;
 mod mid_migration;
 mod plans;

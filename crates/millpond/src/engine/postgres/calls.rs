@@ -41,10 +41,10 @@ impl Engine for Postgres {
     async fn try_settle(
         &self,
         queue: &str,
-        claims: Claims,
+        claims: Cow<'_, Claims>,
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.database.try_settle(queue, claims, &how).await.map(Unconfirmed::ready)
+        self.database.try_settle(queue, claims.into_owned(), &how).await.map(Unconfirmed::ready)
     }
 
     fn receiver(&self) -> Receiver<'_> {

@@ -30,22 +30,35 @@ const SETTLE_AROUND_LOCKS: &str =
 /// one that is still locked out after this time has lost its lease.
 const EXTENSION_PATIENCE: Duration = Duration::from_millis(500);
 
-/// The receipts and ids whose jobs were found locked in the last second. A call that has one goes
+/// The receipts and ids whose jobs were lately found locked. A call that has one goes
 /// straight around the locks. Its first try would only wait, and put an error in PostgreSQL's log.
 #[derive(Default)]
-pub struct LockedClaims(Mutex<HashMap<String, Instant>>);
+pub struct LockedClaims(Mutex<Found>);
+
+#[derive(Default)]
+struct Found {
+    /// When each claim was last found locked.
+    at: HashMap<String, Instant>,
+    swept_at: Option<Instant>,
+}
 
 impl LockedClaims {
+    const KEPT_FOR: Duration = Duration::from_secs(1);
+
     fn note(&self, claims: &[String], settled: &[Settled]) {
         for (claim, _) in claims.iter().zip(settled).filter(|(_, settled)| is_locked(settled)) {
-            self.0.lock().insert(claim.clone(), Instant::now() + Duration::from_secs(1));
+            self.0.lock().at.insert(claim.clone(), Instant::now());
         }
     }
 
     fn has_any(&self, claims: &[String]) -> bool {
-        let (mut locked, now) = (self.0.lock(), Instant::now());
-        locked.retain(|_, until| *until > now);
-        !locked.is_empty() && claims.iter().any(|claim| locked.contains_key(claim))
+        let (mut found, now) = (self.0.lock(), Instant::now());
+        // A sweep for every call would be quadratic when one transaction has locked many jobs.
+        if found.swept_at.is_none_or(|at| at + Self::KEPT_FOR <= now) {
+            found.at.retain(|_, at| *at + Self::KEPT_FOR > now);
+            found.swept_at = Some(now);
+        }
+        claims.iter().any(|claim| found.at.contains_key(claim))
     }
 }
 

@@ -135,10 +135,10 @@ impl Engine for Remote {
     async fn try_settle(
         &self,
         queue: &str,
-        claims: Claims,
+        claims: Cow<'_, Claims>,
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.post_settlement(queue, api::settle_request(claims, how, true)).await
+        self.post_settlement(queue, api::settle_request(claims.into_owned(), how, true)).await
     }
 
     fn receiver(&self) -> Receiver<'_> {

@@ -91,7 +91,7 @@ pub struct UnackedDelivery {
     pub lease: Option<Lease>,
     /// The byte positions of the delivery's frame in the connection's output.
     pub span: Range<u64>,
-    id: Box<str>,
+    pub id: Box<str>,
     /// Whether the delivery counts against its subscription's prefetch.
     uses_prefetch: bool,
     renewed_at: Instant,
@@ -386,7 +386,9 @@ impl Unacked {
     fn remove(&mut self, number: u64) -> Option<UnackedDelivery> {
         let mut delivery = self.deliveries.remove(number)?;
         if let Some(by_id) = &mut self.by_id {
-            by_id.remove(&(std::mem::take(&mut delivery.id), number));
+            let entry = (delivery.id, number);
+            by_id.remove(&entry);
+            delivery.id = entry.0;
         }
         if let Some(owner) = self.subscriptions.get_mut(&delivery.subscription) {
             owner.linked.remove(&number);
