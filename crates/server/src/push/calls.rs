@@ -6,11 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryFutureExt, stream};
+use futures_util::{StreamExt, stream};
 use millpond::internals::*;
-use millpond::{Claims, Error, Outcome, Result};
+use millpond::{Claims, Error, ErrorCode, Outcome, Result};
 use millpond_core::Settlement;
-use millpond_core::check::MAX_BATCH;
+use millpond_core::check::{MAX_BATCH, quote};
 use tokio::task::JoinHandle;
 
 use super::Hub;
@@ -20,12 +20,17 @@ use super::source::Source;
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
+/// How often a server that is stopping still tries a locked job. These fit into its grace period.
+const LAST_TRIES: u32 = 8;
 
 /// The outcomes of a batch of settlements, each after its tag.
 pub type Outcomes = Vec<(u64, Result<Outcome>)>;
 
-/// The task of a settlement that was set aside. It goes on if this is dropped.
-pub type SetAside = JoinHandle<Result<Outcome>>;
+/// A settlement that was set aside. Its task goes on if this is dropped.
+pub struct SetAside {
+    pub queue: String,
+    pub task: JoinHandle<Result<Outcome>>,
+}
 
 /// What became of a batch. Each settlement is in one of the two lists, after its tag.
 #[derive(Default)]
@@ -86,7 +91,8 @@ impl Settlements {
         self.calls.len()
     }
 
-    /// Runs the calls once, and waits until they are durable.
+    /// Runs the calls once, and waits until they are durable. What is set aside gets no outcome, and
+    /// is not waited for.
     pub async fn run(self, hub: Arc<Hub>) -> Outcomes {
         let Unconfirmed { answer: Report { mut outcomes, .. }, confirmation } =
             self.run_unconfirmed(&hub, Retry::Never).await;
@@ -114,7 +120,8 @@ impl Settlements {
                 if let (Outcome::Locked, Source::Queue(queue)) = (outcome, &*call.source) {
                     let settling =
                         settle_locked(hub.clone(), queue.clone(), receipt, call.how.clone());
-                    set_aside.push((tag, hub.tasks.spawn(settling)));
+                    let task = hub.tasks.spawn(settling);
+                    set_aside.push((tag, SetAside { queue: queue.clone(), task }));
                 } else {
                     outcomes.push((tag, Ok(outcome)));
                 }
@@ -142,11 +149,29 @@ async fn settle_locked(
     receipt: String,
     how: Settlement,
 ) -> Result<Outcome> {
-    let settle = || {
-        let settling = hub.broker.settle(&queue, Claims::Late(vec![receipt.clone()]), how.clone());
-        settling.map_ok(Unconfirmed::ready)
+    let claims = Claims::Late(vec![receipt]);
+    let settling = async {
+        let mut tries_left = LAST_TRIES;
+        while tries_left > 0 {
+            tries_left -= u32::from(!hub.is_serving());
+            tokio::time::sleep(RETRY_DELAY).await;
+            let settle = || hub.broker.try_settle_unconfirmed(&queue, &claims, how.clone());
+            let tried = Retry::WhileUnavailable.run(&hub, &how, settle).await?;
+            if let [outcome] = tried.confirmed().await?[..]
+                && outcome != Outcome::Locked
+            {
+                return Ok(outcome);
+            }
+        }
+        let message = format!(
+            "the server is stopping while an open transaction holds a job of {}, which will come again",
+            quote(&queue)
+        );
+        Err(Error::new(ErrorCode::Unavailable, message))
     };
-    Ok(Retry::WhileUnavailable.run(&hub, &how, settle).await?.answer[0])
+    settling
+        .await
+        .inspect_err(|error| tracing::warn!("cannot settle a locked job of {queue:?}: {error}"))
 }
 
 impl Retry {
@@ -173,8 +198,7 @@ impl Retry {
     }
 
     fn allows(self, hub: &Hub, error: &Error) -> bool {
-        let is_serving = || !hub.tasks.is_closed() && hub.broker.check_alive().is_ok();
-        self == Self::WhileUnavailable && error.is_retryable() && is_serving()
+        self == Self::WhileUnavailable && error.is_retryable() && hub.is_serving()
     }
 }
 

@@ -25,25 +25,28 @@ pub enum Command {
 }
 
 impl Command {
-    /// Returns the ids that the client has chosen for the messages that this command sends.
-    pub(super) fn chosen_ids(&self) -> impl Iterator<Item = &str> {
+    /// Returns whether this command sends a message with this id to this queue.
+    pub(super) fn sends(&self, queue: &str, id: &str) -> bool {
         let sends = match self {
             Self::Send(send) => std::slice::from_ref(&**send),
             Self::Commit(transaction) => &transaction.sends,
             _ => &[],
         };
-        sends.iter().filter_map(|(_, message)| message.chosen_id())
+        sends.iter().any(|(to, message)| {
+            message.chosen_id() == Some(id) && matches!(to, Destination::Queue(to) if to == queue)
+        })
     }
 }
 
-/// Which of a command's results the client is told.
+/// How the client learns of a command's success, and of its failure. To *close* is to write the
+/// error and end the connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tell {
-    Everything,
-    /// The protocol is given every result, but writes nothing for a success.
-    OnlyErrors,
-    /// The command is the server's own, and the protocol does not know of it.
-    Nothing,
+pub enum Answering {
+    OkOrError,
+    OkOrClose,
+    SilenceOrClose,
+    /// The command is the server's own, and the protocol is not given its result.
+    Never,
 }
 
 /// A client's ack or nack of the deliveries that `claim` names.

@@ -3,6 +3,7 @@
 
 use std::future::poll_fn;
 use std::io::ErrorKind;
+use std::ops::ControlFlow;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -128,8 +129,8 @@ pub async fn serve(
 }
 
 impl Connection {
-    /// Does all the work that is possible without waiting. Returns `Ready` once reading has stopped
-    /// and the last command is answered.
+    /// Does all the work that is possible without waiting. Returns `Ready` once the session
+    /// [can close](Session::can_close).
     fn poll(&mut self, cx: &mut Context, mut timer: Pin<&mut Sleep>) -> Poll<()> {
         loop {
             let now = Instant::now();
@@ -138,7 +139,7 @@ impl Connection {
             // auto-ack deliveries that were sent.
             self.track();
             self.answer(cx);
-            if self.session.is_over() {
+            if self.session.can_close() {
                 return Poll::Ready(());
             }
             let delivery = self.session.unacked.deliver(cx, &*self.protocol, &mut self.output, now);
@@ -149,7 +150,7 @@ impl Connection {
             let deadline = deadline.into_iter().chain([self.check_slow_client(now)]);
             let has_more = self.session.note_written(&self.output)
                 || (self.is_paused && self.has_room())
-                || self.session.is_over();
+                || self.session.can_close();
             if has_more {
                 // Continue after the other connections have had their turn.
                 cx.waker().wake_by_ref();
@@ -286,8 +287,8 @@ impl Connection {
     fn answer(&mut self, cx: &mut Context) {
         let before = self.output.len();
         let write = |result: &_| self.output.frame(|out| self.protocol.answer(result, out));
-        if !self.session.run_commands(cx, write) {
-            self.closing_error = None;
+        if let ControlFlow::Break(why) = self.session.run_commands(cx, write) {
+            self.closing_error = why;
         }
         self.answer_bytes += self.output.len() - before;
     }
@@ -381,7 +382,13 @@ impl Connection {
     /// Settles the unacked deliveries, flushes the output and closes the socket. `was_dropped` is
     /// false if the server ended the connection by stopping, displacing or revoking it.
     async fn close(mut self, was_dropped: bool) {
+        self.session.stop();
         self.session.give_back(false, was_dropped, self.output.written()).await;
+        if !self.session.is_over() {
+            // Some commands or answers still wait for a locked job.
+            let mut timer = pin!(sleep(Duration::ZERO));
+            poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
+        }
         if let Some(why) = self.closing_error.take() {
             self.output.frame(|out| self.protocol.write_closing_error(&why, out));
         }

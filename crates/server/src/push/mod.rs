@@ -38,7 +38,9 @@ use millpond::{Broker, Error, Result};
 use millpond_core::reply::ReplyAddress;
 use tokio_util::task::TaskTracker;
 
-pub use command::{Claim, Command, Done, Mode, Settle, Subscribe, Tell, Transaction, Unsubscribe};
+pub use command::{
+    Answering, Claim, Command, Done, Mode, Settle, Subscribe, Transaction, Unsubscribe,
+};
 pub use connection::{LOGIN_TIMEOUT, serve};
 pub use destination::Destination;
 pub use session::Session;
@@ -57,6 +59,11 @@ pub struct Hub {
 impl Hub {
     pub fn new(broker: Broker, tasks: TaskTracker) -> Arc<Self> {
         Arc::new(Self { broker, feeds: Default::default(), tasks })
+    }
+
+    /// Returns false once the server is stopping, or its broker has failed for good.
+    fn is_serving(&self) -> bool {
+        !self.tasks.is_closed() && self.broker.check_alive().is_ok()
     }
 
     /// Opens a reply queue at a random address.

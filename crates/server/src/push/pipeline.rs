@@ -9,10 +9,11 @@
 //! disk. So an ack makes room for the next delivery without waiting for the sync of the ack before.
 //!
 //! The settlement of a locked job is [set aside](super::calls), and later commands run meanwhile.
-//! Only two things wait for it: a send of that job's id, which would count as a duplicate, and any
-//! report of success, which tells the client that all before it is done.
+//! Every report of success after it waits, since that tells the client that all before it is done.
+//! A send of that job's id waits too, with the commands behind it, or it would count as a duplicate.
 
 use std::collections::VecDeque;
+use std::ops::ControlFlow;
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
@@ -21,7 +22,7 @@ use millpond::{Error, Outcome, Result};
 
 use super::calls::SetAside;
 use super::sends::{Sends, Store, sort};
-use super::{Command, Done, Settle, Tell};
+use super::{Answering, Command, Done, Settle};
 
 /// With this many commands or `MOST_BYTES` waiting, the connection stops reading, and TCP slows the
 /// client.
@@ -35,16 +36,14 @@ pub struct Pipeline {
     entries: VecDeque<Entry>,
     /// The number of the first of `entries`.
     first: u64,
-    /// The number of the command at which the latest batch began. All before it have taken effect.
+    /// The number of the command at which the latest batch began. All before it have taken effect,
+    /// or are set aside.
     latest: u64,
     /// The confirmations that batches wait for, each after the number of its batch's first command.
     /// Neither that command nor a later one is answered until it has come.
     unconfirmed: VecDeque<(u64, Confirmation)>,
     /// The settlements that are set aside.
     locked: Vec<LockedJob>,
-    /// Why one of those failed after its command had left the pipeline. The next report of success
-    /// would be untrue, and is replaced by this.
-    untold_error: Option<Error>,
     bytes: usize,
     /// The most sends in the next batch. A refusal halves it, to find the send that is at fault,
     /// and a success doubles it.
@@ -54,14 +53,14 @@ pub struct Pipeline {
 struct Entry {
     step: Step,
     bytes: usize,
-    tell: Tell,
+    answering: Answering,
 }
 
 struct LockedJob {
-    /// The number of the command that settles the job, unless that is an automatic ack.
-    command: Option<u64>,
+    /// The number of the command that settles the job.
+    command: u64,
     id: Box<str>,
-    task: SetAside,
+    set_aside: SetAside,
 }
 
 enum Step {
@@ -88,7 +87,6 @@ impl Default for Pipeline {
             latest: 0,
             unconfirmed: VecDeque::new(),
             locked: Vec::new(),
-            untold_error: None,
             bytes: 0,
             most_sends: MOST_COMMANDS,
         }
@@ -100,11 +98,17 @@ impl Pipeline {
         self.entries.is_empty()
     }
 
-    /// Returns whether every command has run, and only locked jobs keep the answers back.
-    pub fn waits_only_for_locks(&self) -> bool {
+    /// Returns whether the connection will end when its locked jobs are settled, and no command can
+    /// settle another delivery before then.
+    pub fn ends_after_locks(&self, is_reading: bool) -> bool {
+        let cannot_settle = |entry: &&Entry| {
+            entry.lets_others_pass() || matches!(entry.step, Step::Waiting(Command::Send(_)))
+        };
         !self.locked.is_empty()
-            && self.unconfirmed.is_empty()
-            && self.entries.iter().all(|entry| matches!(entry.step, Step::Answered(_)))
+            && match self.entries.iter().find(|entry| !cannot_settle(entry)) {
+                Some(entry) => matches!(entry.step, Step::Answered(Err(_))),
+                None => !is_reading,
+            }
     }
 
     pub fn bytes(&self) -> usize {
@@ -117,12 +121,12 @@ impl Pipeline {
 
     /// Adds a command at the end. `bytes` is about how much memory it takes.
     #[inline(always)]
-    pub fn push(&mut self, command: Command, bytes: usize, tell: Tell) {
-        self.add(Entry { step: Step::Waiting(command), bytes, tell });
+    pub fn push(&mut self, command: Command, bytes: usize, answering: Answering) {
+        self.add(Entry { step: Step::Waiting(command), bytes, answering });
     }
 
-    pub fn push_answer(&mut self, result: Result<Done>, bytes: usize) {
-        self.add(Entry { step: Step::Answered(result), bytes, tell: Tell::Everything });
+    pub fn push_answer(&mut self, result: Result<Done>, bytes: usize, answering: Answering) {
+        self.add(Entry { step: Step::Answered(result), bytes, answering });
     }
 
     #[inline(always)]
@@ -131,35 +135,30 @@ impl Pipeline {
         self.entries.push_back(entry);
     }
 
-    /// Calls `write` with each answer that is due, oldest first, and removes its command. Returns
-    /// false as soon as `write` does. The answers are lent, since moving one out of the pipeline
-    /// costs more than writing it.
+    /// Calls `write` with each answer that is due, oldest first, and removes its command. The answers
+    /// are lent, since moving one out of the pipeline costs more than writing it.
+    ///
+    /// Breaks if the connection has to end: when `write` returns false, or with the error of a
+    /// settlement that was set aside and whose command is gone.
     pub fn write_answers(
         &mut self,
         cx: &mut Context,
         mut write: impl FnMut(&Result<Done>) -> bool,
-    ) -> bool {
+    ) -> ControlFlow<Option<Error>> {
         let unconfirmed_from = self.poll_confirmations(cx);
-        let locked_from = self.poll_locked(cx);
+        let locked_from = self.poll_locked(cx).map_break(Some)?;
         while self.first < unconfirmed_from
-            && let Some(Entry { step: Step::Answered(result), bytes, tell }) =
-                self.entries.front_mut()
+            && let Some(entry @ Entry { step: Step::Answered(result), .. }) = self.entries.front()
+            && (self.first < locked_from || !entry.reports_success())
         {
-            if *tell == Tell::Everything && result.is_ok() {
-                if self.first >= locked_from {
-                    break;
-                } else if let Some(error) = self.untold_error.take() {
-                    *result = Err(error);
-                }
+            if entry.answering != Answering::Never && !write(result) {
+                return ControlFlow::Break(None);
             }
-            if *tell != Tell::Nothing && !write(result) {
-                return false;
-            }
-            self.bytes -= *bytes;
+            self.bytes -= entry.bytes;
             self.entries.pop_front();
             self.first += 1;
         }
-        true
+        ControlFlow::Continue(())
     }
 
     /// Takes in the confirmations that have come, and returns the number of the first command whose
@@ -182,37 +181,37 @@ impl Pipeline {
 
     /// Takes in the settlements that were set aside and have ended, and returns the number of the
     /// first command whose job is still locked.
-    fn poll_locked(&mut self, cx: &mut Context) -> u64 {
+    fn poll_locked(&mut self, cx: &mut Context) -> ControlFlow<Error, u64> {
         let mut ended = Vec::new();
         self.locked.retain_mut(|job| {
-            let Poll::Ready(outcome) = job.task.poll_unpin(cx) else { return true };
-            ended.extend(job.command.zip(Some(outcome.expect("settling does not panic"))));
+            let Poll::Ready(outcome) = job.set_aside.task.poll_unpin(cx) else { return true };
+            ended.push((job.command, outcome.expect("settling does not panic")));
             false
         });
         for (number, outcome) in ended {
             if number >= self.first {
                 self.answer_settlement(number, outcome);
             } else if let Err(error) = outcome {
-                self.untold_error = Some(error);
+                return ControlFlow::Break(error);
             }
         }
-        self.locked.iter().filter_map(|job| job.command).min().unwrap_or(u64::MAX)
+        ControlFlow::Continue(self.locked.iter().map(|job| job.command).min().unwrap_or(u64::MAX))
     }
 
     /// Returns whether a command sends the id of a job whose settlement is set aside.
     fn repeats_locked_id(&self, command: &Command) -> bool {
-        self.locked.iter().any(|job| command.chosen_ids().any(|id| *id == *job.id))
+        self.locked.iter().any(|job| command.sends(&job.set_aside.queue, &job.id))
     }
 
     /// Returns the next batch to run. Call this only when no batch is running. None begins behind
-    /// an error that is not written yet, since writing it may end the connection.
+    /// an error that will end the connection.
     pub fn next_batch(&mut self) -> Option<Batch> {
         if self.unconfirmed.len() >= MOST_UNCONFIRMED {
             return None;
         }
         let passed = self.latest.saturating_sub(self.first) as usize;
-        let has_succeeded = |entry: &&Entry| matches!(entry.step, Step::Answered(Ok(_)));
-        let start = passed + self.entries.range(passed..).take_while(has_succeeded).count();
+        let start =
+            passed + self.entries.range(passed..).take_while(|it| it.lets_others_pass()).count();
         self.latest = self.first + start as u64;
         Some(match &self.entries.get(start)?.step {
             Step::Waiting(command) if self.repeats_locked_id(command) => return None,
@@ -237,7 +236,7 @@ impl Pipeline {
                 has_passed = true;
                 true
             }
-            step => matches!(step, Step::Answered(Ok(_))),
+            _ => entry.lets_others_pass(),
         });
         let count = reached.filter(|entry| is_send(entry)).take(self.most_sends).count();
         let sends = (self.latest..).zip(self.entries.range_mut(start..)).filter(|it| is_send(it.1));
@@ -251,7 +250,8 @@ impl Pipeline {
     fn take_settles(&mut self, start: usize) -> Vec<(u64, Settle)> {
         let mut settles = Vec::new();
         for (number, entry) in (self.latest..).zip(self.entries.range_mut(start..)) {
-            if !matches!(entry.step, Step::Waiting(Command::Settle(_)) | Step::Answered(Ok(_))) {
+            if !matches!(entry.step, Step::Waiting(Command::Settle(_))) && !entry.lets_others_pass()
+            {
                 break;
             } else if let Some(Command::Settle(settle)) = entry.begin() {
                 settles.push((number, settle));
@@ -284,10 +284,11 @@ impl Pipeline {
     }
 
     /// Records that the command with this number has had its settlement of the job `id` set aside.
-    pub fn wait_for_lock(&mut self, number: u64, id: Box<str>, task: SetAside) {
-        let tell = self.entries[(number - self.first) as usize].tell;
-        let command = (tell != Tell::Nothing).then_some(number);
-        self.locked.push(LockedJob { command, id, task });
+    /// Nothing waits for an automatic ack, which has no place among the client's frames.
+    pub fn wait_for_lock(&mut self, command: u64, id: Box<str>, set_aside: SetAside) {
+        if self.entries[(command - self.first) as usize].answering != Answering::Never {
+            self.locked.push(LockedJob { command, id, set_aside });
+        }
     }
 
     /// Holds back the answers of the batch that has just ended, until its confirmation comes.
@@ -316,6 +317,17 @@ impl Pipeline {
 }
 
 impl Entry {
+    /// Returns whether the command has run, and the connection will outlast its answer.
+    fn lets_others_pass(&self) -> bool {
+        let closes = matches!(self.answering, Answering::OkOrClose | Answering::SilenceOrClose);
+        matches!(&self.step, Step::Answered(result) if result.is_ok() || !closes)
+    }
+
+    fn reports_success(&self) -> bool {
+        matches!(self.step, Step::Answered(Ok(_)))
+            && matches!(self.answering, Answering::OkOrError | Answering::OkOrClose)
+    }
+
     /// Marks a waiting command as running, and returns it. Returns `None` if it is not waiting.
     fn begin(&mut self) -> Option<Command> {
         match std::mem::replace(&mut self.step, Step::Running) {
@@ -323,6 +335,33 @@ impl Entry {
             other => {
                 self.step = other;
                 None
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millpond::NewMessage;
+
+    use super::*;
+    use crate::push::{Claim, Destination, Transaction};
+
+    #[tokio::test]
+    async fn only_a_send_of_the_same_id_to_the_same_queue_waits_for_a_locked_job() {
+        for (queue, id, waits) in [("q", "x", true), ("q", "y", false), ("other", "x", false)] {
+            let send = || (Destination::Queue(queue.into()), NewMessage::new("").id(id));
+            let transaction = Transaction { sends: vec![send()], settles: Vec::new() };
+            for command in [Command::Send(send().into()), Command::Commit(transaction.into())] {
+                let mut pipeline = Pipeline::default();
+                let ack = Settle { claim: Claim::Number(1), how: None };
+                pipeline.push(Command::Settle(ack), 0, Answering::OkOrError);
+                pipeline.next_batch().unwrap();
+                pipeline.answer(0, Ok(Done::Plain));
+                let task = tokio::spawn(std::future::pending());
+                pipeline.wait_for_lock(0, "x".into(), SetAside { queue: "q".into(), task });
+                pipeline.push(command, 0, Answering::OkOrError);
+                assert_eq!(pipeline.next_batch().is_none(), waits, "{id} to {queue}");
             }
         }
     }

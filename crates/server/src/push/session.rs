@@ -1,6 +1,7 @@
 //! Carries out one connection's commands, and renews its leases.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -19,7 +20,9 @@ use super::pipeline::{Batch, Pipeline};
 use super::sends::{self, Sends};
 use super::source::{RELEASE, Source};
 use super::unacked::{Unacked, UnackedDelivery};
-use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Tell, Transaction, Unsubscribe};
+use super::{
+    Answering, Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, Unsubscribe,
+};
 use crate::access::Caller;
 use crate::limits::{FREE_BYTES, Reservation};
 
@@ -33,8 +36,6 @@ pub struct Session {
     /// The user as whom commands run. It has no rights until the login.
     caller: Caller,
     is_logging_in: bool,
-    /// Whether the client has asked to end the connection in good order.
-    is_leaving: bool,
     pipeline: Pipeline,
     pub(super) unacked: Unacked,
     batch: Option<BoxFuture<'static, Finished>>,
@@ -44,6 +45,7 @@ pub struct Session {
     renewals: VecDeque<BoxFuture<'static, Outcomes>>,
     is_reading: bool,
     is_delivering: bool,
+    has_given_back: bool,
 }
 
 /// The result of a batch. Except for `Sends` and `Settles`, it answers the command that ran
@@ -78,21 +80,18 @@ impl Session {
 
     /// Adds a command to the pipeline. `bytes` is the size of the frames that it came from.
     #[inline(always)]
-    pub fn submit(&mut self, command: Command, bytes: usize, tell: Tell) {
+    pub fn submit(&mut self, command: Command, bytes: usize, answering: Answering) {
         match command {
             Command::LogIn(..) => self.is_logging_in = true,
-            Command::Leave => {
-                self.is_leaving = true;
-                self.stop();
-            }
+            Command::Leave => self.stop(),
             _ => {}
         }
-        self.pipeline.push(command, bytes, tell);
+        self.pipeline.push(command, bytes, answering);
     }
 
     /// Queues the answer to a frame that needs no work or is refused, behind the earlier answers.
-    pub fn answer_in_turn(&mut self, result: Result<Done>, bytes: usize) {
-        self.pipeline.push_answer(result, bytes);
+    pub fn answer_in_turn(&mut self, result: Result<Done>, bytes: usize, answering: Answering) {
+        self.pipeline.push_answer(result, bytes, answering);
     }
 
     /// Takes no more frames and delivers no more. The connection ends after the last answer.
@@ -110,13 +109,13 @@ impl Session {
             hub,
             caller,
             is_logging_in: false,
-            is_leaving: false,
             pipeline,
             unacked,
             batch: None,
             renewals: VecDeque::new(),
             is_reading: true,
             is_delivering: true,
+            has_given_back: false,
         }
     }
 
@@ -134,12 +133,14 @@ impl Session {
         self.pipeline.bytes()
     }
 
-    /// Returns whether the connection can close. Answers that wait for a locked job are owed only
-    /// to a client that leaves in good order, since any other still has deliveries to give back.
     pub(super) fn is_over(&self) -> bool {
-        !self.is_reading
-            && (self.pipeline.is_empty()
-                || !self.is_leaving && self.pipeline.waits_only_for_locks())
+        !self.is_reading && self.pipeline.is_empty()
+    }
+
+    /// Returns whether the connection can take its next step towards closing. The first is to give
+    /// back its deliveries, which must not wait for another job's lock.
+    pub(super) fn can_close(&self) -> bool {
+        self.is_over() || !self.has_given_back && self.pipeline.ends_after_locks(self.is_reading)
     }
 
     pub(super) fn stop_deliveries(&mut self) {
@@ -148,28 +149,28 @@ impl Session {
     }
 
     /// Runs commands until one has to wait or none is left, and calls `write` with each answer.
-    /// If `write` returns false, the session stops, drops the commands that are left, and returns
-    /// false too.
+    /// If the connection has to end, as when `write` returns false, the session stops and drops the
+    /// commands that are left. This then breaks, with the error that the client is yet to be told.
     pub(super) fn run_commands(
         &mut self,
         cx: &mut Context,
         mut write: impl FnMut(&Result<Done>) -> bool,
-    ) -> bool {
+    ) -> ControlFlow<Option<Error>> {
         loop {
             if let Some(Poll::Ready(finished)) = self.batch.as_mut().map(|it| it.poll_unpin(cx)) {
                 self.batch = None;
                 self.finish(finished);
             }
-            if !self.pipeline.write_answers(cx, &mut write) {
+            if let ControlFlow::Break(why) = self.pipeline.write_answers(cx, &mut write) {
                 self.stop();
                 self.pipeline = Pipeline::default();
                 self.batch = None;
-                return false;
+                return ControlFlow::Break(why);
             }
             if self.batch.is_some() {
-                return true;
+                return ControlFlow::Continue(());
             }
-            let Some(batch) = self.pipeline.next_batch() else { return true };
+            let Some(batch) = self.pipeline.next_batch() else { return ControlFlow::Continue(()) };
             match self.begin(batch) {
                 Ok(running) => self.batch = Some(running),
                 Err(refusal) => self.pipeline.answer_lone(Err(refusal)),
@@ -184,7 +185,7 @@ impl Session {
         let has_written = !numbers.is_empty();
         if has_written {
             let settle = Settle { claim: Claim::Written(numbers), how: None };
-            self.pipeline.push(Command::Settle(settle), 0, Tell::Nothing);
+            self.pipeline.push(Command::Settle(settle), 0, Answering::Never);
         }
         has_written
     }
@@ -217,6 +218,7 @@ impl Session {
     /// set, or else the others. A delivery beyond the first `reached` bytes of the output costs no
     /// attempt, since the client cannot have seen it. If settling fails, the leases lapse.
     pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, reached: u64) {
+        self.has_given_back = true;
         let dropped =
             Settlement::Nack(Nack::new().unanswered().error(DROPPED).delay(Duration::ZERO));
         let settlements = self.unacked.give_back(|delivery| match delivery.is_auto {
@@ -278,9 +280,9 @@ impl Session {
                 for (tag, outcome) in answer.outcomes {
                     self.pipeline.answer_settlement(leases[tag as usize].0, outcome);
                 }
-                for (tag, task) in answer.set_aside {
+                for (tag, set_aside) in answer.set_aside {
                     let (number, id) = &leases[tag as usize];
-                    self.pipeline.wait_for_lock(*number, id.clone(), task);
+                    self.pipeline.wait_for_lock(*number, id.clone(), set_aside);
                 }
                 return self.pipeline.wait_for(confirmation);
             }

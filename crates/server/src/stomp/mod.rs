@@ -16,7 +16,7 @@ use smol_str::SmolStr;
 
 use crate::access::{Credentials, Fallback};
 use crate::push::{
-    self, Command, Done, HeartBeats, Mode, OutgoingMessage, Protocol, Session, Tell, headers,
+    self, Answering, Command, Done, HeartBeats, Mode, OutgoingMessage, Protocol, Session, headers,
 };
 use frame::{Frame, FrameError, Read, Reader};
 use version::Version;
@@ -100,21 +100,24 @@ impl Stomp {
         pending: PendingAnswer,
         session: &mut Session,
     ) {
-        let is_silent = matches!(pending, PendingAnswer::Receipt(None));
+        let answering = match pending {
+            PendingAnswer::Receipt(None) => Answering::SilenceOrClose,
+            _ => Answering::OkOrClose,
+        };
         self.pending_answers.push_back(pending);
-        session.submit(command, bytes, if is_silent { Tell::OnlyErrors } else { Tell::Everything });
+        session.submit(command, bytes, answering);
     }
 
     /// Queues a successful answer for a frame that needs no work.
     fn confirm(&mut self, pending: PendingAnswer, bytes: usize, session: &mut Session) {
         self.pending_answers.push_back(pending);
-        session.answer_in_turn(Ok(Done::Plain), bytes);
+        session.answer_in_turn(Ok(Done::Plain), bytes, Answering::OkOrClose);
     }
 
     /// Queues an ERROR behind the earlier answers, and stops reading.
     fn refuse(&mut self, error: Error, receipt: Option<SmolStr>, session: &mut Session) {
         self.pending_answers.push_back(PendingAnswer::Receipt(receipt));
-        session.answer_in_turn(Err(error), 0);
+        session.answer_in_turn(Err(error), 0, Answering::OkOrClose);
         session.stop();
     }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use millpond::internals::Inbox;
 use millpond::{Error, ErrorCode, Result};
 
-use crate::push::{Done, Mode, OutgoingMessage, Protocol, Session, Tell, headers};
+use crate::push::{Answering, Done, Mode, OutgoingMessage, Protocol, Session, headers};
 pub use frame::HEAD_BYTES;
 use frame::{Frame, Reader};
 use write::Writer;
@@ -65,8 +65,8 @@ impl Ttmp {
         };
         self.pending_answers.push_back(pending);
         match command {
-            Ok(Some(command)) => session.submit(command, bytes, Tell::Everything),
-            done => session.answer_in_turn(done.map(|_| Done::Plain), 0),
+            Ok(Some(command)) => session.submit(command, bytes, Answering::OkOrError),
+            done => session.answer_in_turn(done.map(|_| Done::Plain), 0, Answering::OkOrError),
         }
         if self.failed_logins == MOST_FAILED_LOGINS {
             session.stop();

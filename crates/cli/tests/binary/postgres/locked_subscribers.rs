@@ -9,7 +9,7 @@ use crate::harness::Server;
 
 /// A server whose one subscriber has been given the job `x`, which an open transaction has locked.
 struct Locked {
-    _database: Database,
+    database: Database,
     server: Server,
     broker: Broker,
     locker: Client,
@@ -43,12 +43,12 @@ fn ttmp_ack(job: &Frame) -> String {
 
 impl Locked {
     async fn new(subscribe: fn(&Server) -> Subscriber) -> Self {
-        let (_database, server, broker, locker) = served().await;
+        let (database, server, broker, locker) = served().await;
         let mut subscriber = subscribe(&server);
         broker.send(Q, NewMessage::new("locked").id("x")).await.unwrap();
         let job = subscriber.message();
         sql(&locker, "begin; select millpond.cancel('jobs', 'x')").await;
-        Self { _database, server, broker, locker, subscriber, job }
+        Self { database, server, broker, locker, subscriber, job }
     }
 
     async fn until_ready_and_leased_are(&self, counts: (u64, u64)) {
@@ -59,8 +59,13 @@ impl Locked {
         eventually(&format!("ready and leased are {counts:?}"), are_reached).await;
     }
 
-    /// Rolls the transaction back, and waits until `x` has ended up in this state, after one attempt
-    /// if it is done and none if it was released.
+    /// Returns the command of each frame that comes before the connection ends.
+    fn last_frames(&mut self) -> Vec<String> {
+        let command = |frame: Frame| frame.first_line.split(' ').next().unwrap().to_owned();
+        std::iter::from_fn(|| self.subscriber.next()).map(command).collect()
+    }
+
+    /// Rolls the transaction back, and checks how `x` is then settled.
     async fn roll_back_and_expect(&self, state_and_attempt: &str) {
         sql(&self.locker, "rollback").await;
         let settled =
@@ -134,20 +139,63 @@ async fn a_send_of_the_locked_id_waits_for_the_ack_and_is_no_duplicate() {
 }
 
 #[tokio::test]
-async fn a_subscriber_that_goes_gives_back_its_other_jobs_and_its_locked_ack_still_counts() {
-    for goodbye in ["", "DISCONNECT\nreceipt:r\n\n\0"] {
+async fn a_ttmp_error_behind_a_locked_ack_holds_up_nothing() {
+    let mut locked = Locked::new(ttmp).await;
+    locked.subscriber.write(ttmp_ack(&locked.job) + "TYPO\0\nSEND /queue/jobs\n\nsent\0\n");
+    assert_eq!(locked.subscriber.message().text(), "sent");
+    locked.roll_back_and_expect("done|1").await;
+    locked.subscriber.half_close();
+    assert_eq!(locked.last_frames(), ["OK", "ERROR", "OK"]);
+}
+
+#[tokio::test]
+async fn a_subscriber_that_goes_gives_back_its_other_jobs_at_once_and_gets_its_answers_later() {
+    let endings: [(&str, &[&str]); 5] = [
+        ("", &["RECEIPT"]),
+        ("DISCONNECT\nreceipt:d\n\n\0", &["RECEIPT", "RECEIPT"]),
+        ("SEND\ndestination:/queue/jobs\nid:x\nreceipt:s\n\n\0", &["RECEIPT", "RECEIPT"]),
+        ("TYPO\n\n\0", &["RECEIPT", "ERROR"]),
+        ("UNSUBSCRIBE\nid:unknown\n\n\0", &["RECEIPT", "ERROR"]),
+    ];
+    for (ending, answers) in endings {
         let mut locked = Locked::new(stomp).await;
         locked.broker.send(Q, "second").await.unwrap();
         locked.subscriber.write(stomp_ack_with_receipt(&locked.job));
         locked.subscriber.message();
-        locked.subscriber.write(goodbye);
-        locked.subscriber.half_close();
+        locked.subscriber.write(ending);
+        if !answers.contains(&"ERROR") {
+            locked.subscriber.half_close();
+        }
         assert_eq!(stomp(&locked.server).message().text(), "second");
-
         locked.roll_back_and_expect("done|1").await;
-        let receipts = std::iter::from_fn(|| locked.subscriber.next()).count();
-        assert_eq!(receipts, if goodbye.is_empty() { 0 } else { 2 });
+        assert_eq!(locked.last_frames(), answers, "after {ending:?}");
     }
+}
+
+#[tokio::test]
+async fn a_locked_nack_outlasts_its_connection_and_its_lease() {
+    let mut locked = Locked::new(stomp).await;
+    locked.subscriber.write(format!("NACK\nid:{}\nrequeue:false\n\n\0", &locked.job["ack"]));
+    locked.subscriber.half_close();
+    assert_eq!(locked.subscriber.next(), None);
+    let observer = connect(&locked.database.url).await;
+    for extensions in 1..=2 {
+        locked.database.set_clock_ahead_by(extensions * 16_000);
+        let kept =
+            format!("select from millpond.postponed_extensions having count(*) >= {extensions}");
+        eventually("its lease is extended", async || sql(&observer, &kept).await.pop()).await;
+    }
+    locked.roll_back_and_expect("dead|1").await;
+}
+
+#[tokio::test]
+async fn a_server_that_stops_confirms_nothing_after_an_ack_that_is_still_locked_out() {
+    let mut locked = Locked::new(stomp).await;
+    let send = "SEND\ndestination:/queue/jobs\nreceipt:s\n\nsent\0";
+    locked.subscriber.write(stomp_ack(&locked.job) + send);
+    locked.subscriber.message();
+    assert_eq!(locked.server.terminate(), 0);
+    assert_eq!(locked.subscriber.refused("open transaction").get("receipt-id"), None);
 }
 
 #[tokio::test]
