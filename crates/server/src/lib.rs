@@ -95,7 +95,7 @@ impl Server {
         self.state.stopping.cancel();
         self.tasks.close();
         if timeout(SHUTDOWN_GRACE, self.tasks.wait()).await.is_err() {
-            tracing::warn!("stopping with {} connections still busy", self.tasks.len());
+            tracing::warn!("stopping with {} connections or calls still busy", self.tasks.len());
         }
     }
 

@@ -10,8 +10,9 @@ use futures_util::{StreamExt, stream};
 use millpond::internals::*;
 use millpond::{Claims, Error, ErrorCode, Outcome, Result};
 use millpond_core::Settlement;
-use millpond_core::check::{MAX_BATCH, quote};
+use millpond_core::check::MAX_BATCH;
 use tokio::task::JoinHandle;
+use tokio::time::sleep;
 
 use super::Hub;
 use super::feed::Departure;
@@ -20,8 +21,10 @@ use super::source::Source;
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-/// How often a server that is stopping still tries a locked job. These fit into its grace period.
-const LAST_TRIES: u32 = 8;
+/// The first pause before a locked job is tried again. Pauses double up to `RETRY_DELAY`.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+/// How long a server that is stopping still tries a locked job. This fits into its grace period.
+const LAST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The outcomes of a batch of settlements, each after its tag.
 pub type Outcomes = Vec<(u64, Result<Outcome>)>;
@@ -65,6 +68,8 @@ struct SettleCall {
     how: Settlement,
     receipts: Vec<String>,
     tags: Vec<u64>,
+    /// Whether a try has failed that may have taken effect all the same.
+    may_be_settled: bool,
 }
 
 impl Settlements {
@@ -73,9 +78,7 @@ impl Settlements {
             Arc::ptr_eq(&call.source, source) && call.how == *how && call.tags.len() < MAX_BATCH
         };
         let back = self.calls.iter().rev().take(AT_ONCE).position(fits).unwrap_or_else(|| {
-            let source = source.clone();
-            let how = how.clone();
-            self.calls.push(SettleCall { source, how, receipts: Vec::new(), tags: Vec::new() });
+            self.calls.push(SettleCall::new(source, how));
             0
         });
         let call = self.calls.iter_mut().nth_back(back).expect("it was just found");
@@ -116,10 +119,9 @@ impl Settlements {
                 }
             };
             all.confirmation.include(confirmation);
-            for ((tag, receipt), outcome) in call.tags.into_iter().zip(call.receipts).zip(answer) {
+            for (index, (&tag, outcome)) in call.tags.iter().zip(answer).enumerate() {
                 if let (Outcome::Locked, Source::Queue(queue)) = (outcome, &*call.source) {
-                    let settling =
-                        settle_locked(hub.clone(), queue.clone(), receipt, call.how.clone());
+                    let settling = call.only(index).run_when_unlocked(hub.clone(), queue.clone());
                     let task = hub.tasks.spawn(settling);
                     set_aside.push((tag, SetAside { queue: queue.clone(), task }));
                 } else {
@@ -127,78 +129,70 @@ impl Settlements {
                 }
             }
         };
-        run_all(self.calls, move |call| call.run(hub, retry), note).await;
+        let run = move |mut call: SettleCall| async move {
+            let result = call.run(hub, retry).await;
+            (call, result)
+        };
+        run_all(self.calls, run, note).await;
         all
     }
 }
 
 impl SettleCall {
-    async fn run(mut self, hub: &Hub, retry: Retry) -> (Self, Result<Unconfirmed<Vec<Outcome>>>) {
-        let claims = Claims::Late(std::mem::take(&mut self.receipts));
-        let settle = || self.source.try_settle(&hub.broker, &claims, self.how.clone());
-        let result = retry.run(hub, &self.how, settle).await;
-        self.receipts = claims.into_parts().1;
-        (self, result)
+    fn new(source: &Arc<Source>, how: &Settlement) -> Self {
+        let (source, how) = (source.clone(), how.clone());
+        Self { source, how, receipts: Vec::new(), tags: Vec::new(), may_be_settled: false }
     }
-}
 
-/// Settles a job once the transaction that has locked it ends. Each try keeps its lease alive.
-async fn settle_locked(
-    hub: Arc<Hub>,
-    queue: String,
-    receipt: String,
-    how: Settlement,
-) -> Result<Outcome> {
-    let claims = Claims::Late(vec![receipt]);
-    let settling = async {
-        let mut tries_left = LAST_TRIES;
-        while tries_left > 0 {
-            tries_left -= u32::from(!hub.is_serving());
-            tokio::time::sleep(RETRY_DELAY).await;
-            let settle = || hub.broker.try_settle_unconfirmed(&queue, &claims, how.clone());
-            let tried = Retry::WhileUnavailable.run(&hub, &how, settle).await?;
-            if let [outcome] = tried.confirmed().await?[..]
-                && outcome != Outcome::Locked
-            {
-                return Ok(outcome);
-            }
-        }
-        let message = format!(
-            "the server is stopping while an open transaction holds a job of {}, which will come again",
-            quote(&queue)
-        );
-        Err(Error::new(ErrorCode::Unavailable, message))
-    };
-    settling
-        .await
-        .inspect_err(|error| tracing::warn!("cannot settle a locked job of {queue:?}: {error}"))
-}
+    /// Returns a call for one of this call's receipts.
+    fn only(&self, index: usize) -> Self {
+        let (receipts, may_be_settled) = (vec![self.receipts[index].clone()], self.may_be_settled);
+        Self { receipts, may_be_settled, ..Self::new(&self.source, &self.how) }
+    }
 
-impl Retry {
-    async fn run<F: Future<Output = Result<Unconfirmed<Vec<Outcome>>>>>(
-        self,
-        hub: &Hub,
-        how: &Settlement,
-        settle: impl Fn() -> F,
-    ) -> Result<Unconfirmed<Vec<Outcome>>> {
-        let mut may_be_settled = false;
-        loop {
-            match settle().await {
-                Err(error) if self.allows(hub, &error) => may_be_settled |= error.is_in_doubt(),
-                Ok(outcomes) if may_be_settled && how.is_ack() => {
+    async fn run(&mut self, hub: &Hub, retry: Retry) -> Result<Unconfirmed<Vec<Outcome>>> {
+        let can_retry = |error: &Error| {
+            retry == Retry::WhileUnavailable && error.is_retryable() && hub.is_serving()
+        };
+        let claims = Claims::Late(std::mem::take(&mut self.receipts));
+        let result = loop {
+            match self.source.try_settle(&hub.broker, &claims, self.how.clone()).await {
+                Err(error) if can_retry(&error) => self.may_be_settled |= error.is_in_doubt(),
+                Ok(outcomes) if self.may_be_settled && self.how.is_ack() => {
                     // An earlier try may have acked the message before it failed, so `Gone`
                     // counts as success.
                     let done = |is| if is == Outcome::Gone { Outcome::Ok } else { is };
-                    return Ok(outcomes.map(|all| all.into_iter().map(done).collect()));
+                    break Ok(outcomes.map(|all| all.into_iter().map(done).collect()));
                 }
-                result => return result,
+                result => break result,
             }
-            tokio::time::sleep(RETRY_DELAY).await;
-        }
+            sleep(RETRY_DELAY).await;
+        };
+        self.receipts = claims.into_parts().1;
+        result
     }
 
-    fn allows(self, hub: &Hub, error: &Error) -> bool {
-        self == Self::WhileUnavailable && error.is_retryable() && hub.is_serving()
+    /// Settles this call's one job when the transaction that has locked it ends. Each try keeps its
+    /// lease alive.
+    async fn run_when_unlocked(mut self, hub: Arc<Hub>, queue: String) -> Result<Outcome> {
+        let settling = async {
+            let (mut pause, mut patience) = (FIRST_PAUSE, LAST_PATIENCE);
+            while !patience.is_zero() {
+                sleep(pause).await;
+                match self.run(&hub, Retry::WhileUnavailable).await?.confirmed().await?[0] {
+                    Outcome::Locked if hub.is_serving() => {}
+                    Outcome::Locked => patience = patience.saturating_sub(pause),
+                    outcome => return Ok(outcome),
+                }
+                pause = (pause * 2).min(RETRY_DELAY);
+            }
+            let message = "the server is stopping while an open transaction holds a job, so that \
+                           job is not settled; its lease will lapse";
+            Err(Error::new(ErrorCode::Unavailable, message))
+        };
+        settling
+            .await
+            .inspect_err(|error| tracing::warn!("cannot settle a job of {queue:?}: {error}"))
     }
 }
 

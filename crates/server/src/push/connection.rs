@@ -129,8 +129,8 @@ pub async fn serve(
 }
 
 impl Connection {
-    /// Does all the work that is possible without waiting. Returns `Ready` once the session
-    /// [can close](Session::can_close).
+    /// Does all the work that is possible without waiting. Returns `Ready` once reading has stopped
+    /// and the last command is answered, and once before that if only locked jobs are in the way.
     fn poll(&mut self, cx: &mut Context, mut timer: Pin<&mut Sleep>) -> Poll<()> {
         loop {
             let now = Instant::now();
@@ -139,7 +139,7 @@ impl Connection {
             // auto-ack deliveries that were sent.
             self.track();
             self.answer(cx);
-            if self.session.can_close() {
+            if self.is_done() {
                 return Poll::Ready(());
             }
             let delivery = self.session.unacked.deliver(cx, &*self.protocol, &mut self.output, now);
@@ -150,7 +150,7 @@ impl Connection {
             let deadline = deadline.into_iter().chain([self.check_slow_client(now)]);
             let has_more = self.session.note_written(&self.output)
                 || (self.is_paused && self.has_room())
-                || self.session.can_close();
+                || self.is_done();
             if has_more {
                 // Continue after the other connections have had their turn.
                 cx.waker().wake_by_ref();
@@ -168,6 +168,10 @@ impl Connection {
                 return Poll::Pending;
             }
         }
+    }
+
+    fn is_done(&self) -> bool {
+        self.session.is_over() || self.session.can_give_back_early()
     }
 
     fn has_room(&self) -> bool {
@@ -385,13 +389,23 @@ impl Connection {
         self.session.stop();
         self.session.give_back(false, was_dropped, self.output.written()).await;
         if !self.session.is_over() {
-            // Some commands or answers still wait for a locked job.
+            // Some commands or answers still wait for a locked job, which no other job should.
+            self.flush(was_dropped).await;
             let mut timer = pin!(sleep(Duration::ZERO));
             poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
         }
         if let Some(why) = self.closing_error.take() {
             self.output.frame(|out| self.protocol.write_closing_error(&why, out));
         }
+        self.flush(was_dropped).await;
+        // Dropping the session and the protocol closes the connection's inboxes.
+        drop((self.session, self.protocol, self.input, self.output, self.in_flight));
+        let _ = timeout(LINGER, poll_fn(|cx| self.wire.poll_close(cx))).await;
+        self.wire.into_stream().linger(&self.peer).await;
+    }
+
+    /// Writes the output, and then settles the auto-ack deliveries by what has reached the client.
+    async fn flush(&mut self, was_dropped: bool) {
         // Keep flushing for as long as the client goes on reading.
         while !self.has_write_failed {
             let before = self.output.written();
@@ -403,9 +417,5 @@ impl Connection {
         self.drained_at = Instant::now();
         self.wait_for_transit().await;
         self.session.give_back(true, was_dropped, self.output.received()).await;
-        // Dropping the session and the protocol closes the connection's inboxes.
-        drop((self.session, self.protocol, self.input, self.output, self.in_flight));
-        let _ = timeout(LINGER, poll_fn(|cx| self.wire.poll_close(cx))).await;
-        self.wire.into_stream().linger(&self.peer).await;
     }
 }

@@ -125,6 +125,19 @@ impl Pipeline {
         self.add(Entry { step: Step::Waiting(command), bytes, answering });
     }
 
+    /// Adds an ack of the server's own. It takes the place of the last one if that has run, since
+    /// they would otherwise pile up behind an answer that waits for a locked job.
+    pub fn push_automatic(&mut self, ack: Settle) {
+        if !self.locked.is_empty()
+            && let Some(Entry { step: Step::Answered(_), answering: Answering::Never, .. }) =
+                self.entries.back()
+        {
+            self.entries.pop_back();
+            self.latest = self.latest.min(self.first + self.entries.len() as u64);
+        }
+        self.push(Command::Settle(ack), 0, Answering::Never);
+    }
+
     pub fn push_answer(&mut self, result: Result<Done>, bytes: usize, answering: Answering) {
         self.add(Entry { step: Step::Answered(result), bytes, answering });
     }
@@ -139,7 +152,7 @@ impl Pipeline {
     /// are lent, since moving one out of the pipeline costs more than writing it.
     ///
     /// Breaks if the connection has to end: when `write` returns false, or with the error of a
-    /// settlement that was set aside and whose command is gone.
+    /// settlement that was set aside, after which no report of success would be true.
     pub fn write_answers(
         &mut self,
         cx: &mut Context,
@@ -189,10 +202,10 @@ impl Pipeline {
             false
         });
         for (number, outcome) in ended {
-            if number >= self.first {
-                self.answer_settlement(number, outcome);
-            } else if let Err(error) = outcome {
-                return ControlFlow::Break(error);
+            match outcome {
+                Err(error) => return ControlFlow::Break(error),
+                Ok(_) if number >= self.first => self.answer_settlement(number, outcome),
+                Ok(_) => {}
             }
         }
         ControlFlow::Continue(self.locked.iter().map(|job| job.command).min().unwrap_or(u64::MAX))
@@ -347,22 +360,39 @@ mod tests {
     use super::*;
     use crate::push::{Claim, Destination, Transaction};
 
+    /// Returns a pipeline that has set aside the ack of the job `x` in the queue `q`.
+    fn behind_a_locked_ack() -> Pipeline {
+        let mut pipeline = Pipeline::default();
+        let ack = Settle { claim: Claim::Number(1), how: None };
+        pipeline.push(Command::Settle(ack), 0, Answering::OkOrError);
+        pipeline.next_batch().unwrap();
+        pipeline.answer(0, Ok(Done::Plain));
+        let task = tokio::spawn(std::future::pending());
+        pipeline.wait_for_lock(0, "x".into(), SetAside { queue: "q".into(), task });
+        pipeline
+    }
+
     #[tokio::test]
     async fn only_a_send_of_the_same_id_to_the_same_queue_waits_for_a_locked_job() {
         for (queue, id, waits) in [("q", "x", true), ("q", "y", false), ("other", "x", false)] {
             let send = || (Destination::Queue(queue.into()), NewMessage::new("").id(id));
             let transaction = Transaction { sends: vec![send()], settles: Vec::new() };
             for command in [Command::Send(send().into()), Command::Commit(transaction.into())] {
-                let mut pipeline = Pipeline::default();
-                let ack = Settle { claim: Claim::Number(1), how: None };
-                pipeline.push(Command::Settle(ack), 0, Answering::OkOrError);
-                pipeline.next_batch().unwrap();
-                pipeline.answer(0, Ok(Done::Plain));
-                let task = tokio::spawn(std::future::pending());
-                pipeline.wait_for_lock(0, "x".into(), SetAside { queue: "q".into(), task });
+                let mut pipeline = behind_a_locked_ack();
                 pipeline.push(command, 0, Answering::OkOrError);
                 assert_eq!(pipeline.next_batch().is_none(), waits, "{id} to {queue}");
             }
+        }
+    }
+
+    #[tokio::test]
+    async fn automatic_acks_do_not_pile_up_behind_an_answer_that_waits() {
+        let mut pipeline = behind_a_locked_ack();
+        for _ in 0..MOST_COMMANDS {
+            pipeline.push_automatic(Settle { claim: Claim::Written(vec![2]), how: None });
+            let Some(Batch::Settles(acks)) = pipeline.next_batch() else { panic!("no ack runs") };
+            pipeline.answer(acks[0].0, Ok(Done::Plain));
+            assert!(pipeline.next_batch().is_none() && pipeline.has_room());
         }
     }
 }

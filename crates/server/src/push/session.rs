@@ -65,7 +65,7 @@ struct Resolved {
     /// The number of each command in the pipeline, and whether it came too late.
     commands: Vec<(u64, bool)>,
     /// The command's number and the message's id for each settlement, whose tag is its index here.
-    leases: Vec<(u64, Box<str>)>,
+    messages: Vec<(u64, Box<str>)>,
 }
 
 /// The methods that a protocol calls. Each command gets one answer, in order.
@@ -137,10 +137,10 @@ impl Session {
         !self.is_reading && self.pipeline.is_empty()
     }
 
-    /// Returns whether the connection can take its next step towards closing. The first is to give
-    /// back its deliveries, which must not wait for another job's lock.
-    pub(super) fn can_close(&self) -> bool {
-        self.is_over() || !self.has_given_back && self.pipeline.ends_after_locks(self.is_reading)
+    /// Returns whether the deliveries should be given back now, although the session is not over.
+    /// They must not wait for another job's lock.
+    pub(super) fn can_give_back_early(&self) -> bool {
+        !self.has_given_back && self.pipeline.ends_after_locks(self.is_reading)
     }
 
     pub(super) fn stop_deliveries(&mut self) {
@@ -184,8 +184,7 @@ impl Session {
         let numbers = self.unacked.note_written(output);
         let has_written = !numbers.is_empty();
         if has_written {
-            let settle = Settle { claim: Claim::Written(numbers), how: None };
-            self.pipeline.push(Command::Settle(settle), 0, Answering::Never);
+            self.pipeline.push_automatic(Settle { claim: Claim::Written(numbers), how: None });
         }
         has_written
     }
@@ -271,17 +270,17 @@ impl Session {
                 return self.pipeline.wait_for(confirmation);
             }
             Finished::Settles(resolved, Unconfirmed { answer, confirmation }) => {
-                let Resolved { commands, leases } = resolved;
+                let Resolved { commands, messages } = resolved;
                 self.unacked.is_nacking_event = false;
                 let done = |is_late| Ok(if is_late { Done::Late } else { Done::Plain });
                 for (number, is_late) in &commands {
                     self.pipeline.answer(*number, done(*is_late));
                 }
                 for (tag, outcome) in answer.outcomes {
-                    self.pipeline.answer_settlement(leases[tag as usize].0, outcome);
+                    self.pipeline.answer_settlement(messages[tag as usize].0, outcome);
                 }
                 for (tag, set_aside) in answer.set_aside {
-                    let (number, id) = &leases[tag as usize];
+                    let (number, id) = &messages[tag as usize];
                     self.pipeline.wait_for_lock(*number, id.clone(), set_aside);
                 }
                 return self.pipeline.wait_for(confirmation);
@@ -312,7 +311,7 @@ impl Session {
     /// prefetch for new ones while the broker syncs.
     fn resolve_settles(&mut self, settles: Vec<(u64, Settle)>) -> (Resolved, Settlements) {
         let mut commands = Vec::with_capacity(settles.len());
-        let mut leases = Vec::with_capacity(settles.len());
+        let mut messages = Vec::with_capacity(settles.len());
         let mut settlements = Settlements::default();
         let mut numbers = Vec::new();
         let none = BTreeSet::new();
@@ -326,8 +325,8 @@ impl Session {
                 let how = settle.how(Some(number) == last);
                 is_late = delivery.is_lost;
                 if let Some(lease) = delivery.lease {
-                    settlements.add(leases.len() as u64, &delivery.source, lease.receipt, how);
-                    leases.push((command, delivery.id));
+                    settlements.add(messages.len() as u64, &delivery.source, lease.receipt, how);
+                    messages.push((command, delivery.id));
                     is_nacking_event |=
                         settle.is_nack() && matches!(*delivery.source, Source::Group { .. });
                 }
@@ -335,7 +334,7 @@ impl Session {
             commands.push((command, is_late));
         }
         self.unacked.is_nacking_event = is_nacking_event;
-        (Resolved { commands, leases }, settlements)
+        (Resolved { commands, messages }, settlements)
     }
 
     fn touch(

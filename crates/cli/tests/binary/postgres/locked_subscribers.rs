@@ -166,7 +166,12 @@ async fn a_subscriber_that_goes_gives_back_its_other_jobs_at_once_and_gets_its_a
         if !answers.contains(&"ERROR") {
             locked.subscriber.half_close();
         }
-        assert_eq!(stomp(&locked.server).message().text(), "second");
+        let again = stomp(&locked.server).message();
+        let failures = if ending.starts_with("DISCONNECT") { "0" } else { "1" };
+        assert_eq!(
+            (&*again.text(), again.get("x-delivery-count").unwrap_or("0")),
+            ("second", failures)
+        );
         locked.roll_back_and_expect("done|1").await;
         assert_eq!(locked.last_frames(), answers, "after {ending:?}");
     }
