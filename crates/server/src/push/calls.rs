@@ -11,11 +11,11 @@ use millpond::internals::*;
 use millpond::{Claims, Error, ErrorCode, Outcome, Result};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use super::Hub;
-use super::feed::Departure;
 use super::source::Source;
 
 /// How many calls of one connection run at a time.
@@ -60,6 +60,10 @@ pub struct Settlements {
     /// runs. Otherwise such a fetch could lease the messages that are being released.
     departures: Vec<Departure>,
 }
+
+/// Completes once a feed has handed to others, or given back to the broker, all the messages that
+/// it fetched for a subscriber that has left.
+pub struct Departure(pub oneshot::Receiver<()>);
 
 /// One broker call that settles several receipts in the same way. They all come from one
 /// [`Source`], such as a queue or a consumer group.
@@ -107,7 +111,7 @@ impl Settlements {
 
     pub async fn run_unconfirmed(self, hub: &Arc<Hub>, retry: Retry) -> Unconfirmed<Report> {
         for departure in self.departures {
-            departure.wait().await;
+            let _ = departure.0.await;
         }
         let mut all = Unconfirmed::ready(Report::default());
         let note = |(call, result): (SettleCall, Result<Unconfirmed<Vec<Outcome>>>)| {

@@ -12,8 +12,9 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+use super::calls::{Departure, Retry, Settlements};
 use super::mailbox::{Admission, BACKED_UP_BYTES, Mailbox, OVERFULL_BYTES};
-use super::source::{ReadState, Source};
+use super::source::{RELEASE, ReadState, Source};
 use super::{Hub, OutgoingMessage, Subscribe};
 
 const MOST_FETCHED: usize = 1024;
@@ -68,16 +69,6 @@ pub struct FeedHandle {
     hub: Arc<Hub>,
     feed: Arc<Feed>,
     pub number: u64,
-}
-
-/// Completes once a feed has handed to others, or given back to the broker, all the messages that
-/// it fetched for a subscriber that has left.
-pub struct Departure(oneshot::Receiver<()>);
-
-impl Departure {
-    pub async fn wait(self) {
-        let _ = self.0.await;
-    }
 }
 
 impl FeedHandle {
@@ -177,7 +168,14 @@ impl Feed {
                     }
                     let turn = pace.turn(messages.len());
                     let unwanted = self.subscribers.lock().deal(messages, turn);
-                    self.source.put_back(&hub, unwanted, &mut read_state).await;
+                    let mut releases = Settlements::default();
+                    for lease in self.source.put_back(unwanted, &mut read_state) {
+                        releases.add(0, &self.source, lease.receipt, &RELEASE);
+                    }
+                    if releases.calls() > 0 {
+                        // If releasing them fails, their leases lapse.
+                        drop(releases.run_unconfirmed(&hub, Retry::Never).await);
+                    }
                     tokio::task::yield_now().await;
                 }
                 Err(error) => {

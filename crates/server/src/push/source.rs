@@ -16,8 +16,6 @@ use millpond_core::check::{MAX_WAIT, pairs_bytes};
 use millpond_core::operations::StartGroup;
 use millpond_core::reply::Reply;
 
-use super::Hub;
-use super::calls::{Retry, Settlements};
 use crate::access::{Caller, Right};
 
 /// Gives a message back with no delay, and without using up an attempt.
@@ -220,15 +218,14 @@ impl Source {
         }
     }
 
-    /// Gives back the messages of the last fetch that no subscriber took. If releasing them fails,
-    /// their leases lapse.
-    pub async fn put_back(
-        self: &Arc<Self>,
-        hub: &Arc<Hub>,
+    /// Takes back the messages of the last fetch that no subscriber took. Returns the leases of those
+    /// that have one, which the caller has to release.
+    pub fn put_back(
+        &self,
         messages: Vec<OutgoingMessage>,
         read_state: &mut ReadState,
-    ) {
-        match (&**self, messages.first().map(|first| &first.details().origin)) {
+    ) -> Vec<Lease> {
+        match (self, messages.first().map(|first| &first.details().origin)) {
             (_, None) => {}
             (Self::Topic { .. }, Some(Origin::Topic { offset, skipped, .. })) => {
                 read_state.next = Some(*offset);
@@ -248,13 +245,10 @@ impl Source {
                 if let Origin::Topic { skipped, .. } = origin {
                     read_state.skipped += skipped;
                 }
-                let mut releases = Settlements::default();
-                for lease in messages.into_iter().filter_map(|message| message.lease) {
-                    releases.add(0, self, lease.receipt, &RELEASE);
-                }
-                drop(releases.run_unconfirmed(hub, Retry::Never).await);
+                return messages.into_iter().filter_map(|message| message.lease).collect();
             }
         }
+        Vec::new()
     }
 
     /// Settles leases by their receipts, and waits for no locked job. Topics and inboxes have no
