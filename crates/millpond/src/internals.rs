@@ -8,7 +8,7 @@ pub use crate::broker::open::open_with_retries;
 pub use crate::broker::{BrokerInternals, Export};
 #[cfg(feature = "embedded")]
 pub use crate::engine::embedded::{QuickSyncs, check as directory};
-pub use crate::engine::{Confirmation, NOTICE, Unconfirmed, checking};
+pub use crate::engine::{Confirmation, IfLocked, NOTICE, Unconfirmed, checking};
 #[cfg(feature = "simulation")]
 pub use crate::engine::{simulation, stage::Clock};
 pub use crate::inbox::Inbox;

@@ -13,7 +13,7 @@ use millpond_core::internal::*;
 use millpond_core::{Settlement, check};
 
 use super::Broker;
-use crate::engine::{Receiver, Stop, stage, unless};
+use crate::engine::{IfLocked, Receiver, Stop, stage, unless};
 use crate::{Claims, Delivery, Exchange, Exchanged, Receive, Result, Settled};
 
 impl Broker {
@@ -99,7 +99,8 @@ impl Broker {
             let receipts = run.iter_mut().map(|(_, (_, receipt, _))| take(receipt)).collect();
             let claims = if is_late { Claims::Late(receipts) } else { Claims::Receipts(receipts) };
             let (_, (queue, _, how)) = &run[0];
-            let settling = self.engine.try_settle(queue, Cow::Owned(claims), how.clone());
+            let settling =
+                self.engine.settle(queue, Cow::Owned(claims), how.clone(), IfLocked::Skip);
             async { settling.await?.confirmed().await }
         });
         let answers = try_join_all(calls.collect::<Vec<_>>()).await?.into_iter().flatten();

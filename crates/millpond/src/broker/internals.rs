@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::Broker;
-use crate::engine::{Unconfirmed, closed};
+use crate::engine::{IfLocked, Unconfirmed, closed};
 use crate::inbox::Inbox;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, Events, Exchange, Exchanged, NewMessage, Outcome,
@@ -63,6 +63,18 @@ pub impl Broker {
         Ok(settled.into_iter().map(|settled| settled.outcome).collect())
     }
 
+    /// Settles as [`Self::settle`] does, but with [`IfLocked::Skip`].
+    async fn try_settle(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let settled =
+            self.settle_unconfirmed(queue, Cow::Owned(claims), how, IfLocked::Skip).await?;
+        Ok(settled.confirmed().await?.into_iter().map(|settled| settled.outcome).collect())
+    }
+
     /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
     async fn settle_fully(
         &self,
@@ -70,33 +82,23 @@ pub impl Broker {
         claims: Claims,
         how: Settlement,
     ) -> Result<Vec<Settled>> {
+        self.settle_unconfirmed(queue, Cow::Owned(claims), how, IfLocked::Wait)
+            .await?
+            .confirmed()
+            .await
+    }
+
+    /// Settles as [`Self::settle_fully`] does, but leaves the wait for the disk to the caller.
+    async fn settle_unconfirmed(
+        &self,
+        queue: &str,
+        claims: Cow<'_, Claims>,
+        how: Settlement,
+        if_locked: IfLocked,
+    ) -> Result<Unconfirmed<Vec<Settled>>> {
         check::queue(queue)?;
         check::settlement(&claims, &how)?;
-        self.engine.settle(queue, Cow::Owned(claims), how).await?.confirmed().await
-    }
-
-    /// Settles as [`Self::settle`] does, but answers [`Outcome::Locked`] where an ack, a nack or a
-    /// release would wait for an application's transaction.
-    async fn try_settle(
-        &self,
-        queue: &str,
-        claims: Claims,
-        how: Settlement,
-    ) -> Result<Vec<Outcome>> {
-        self.try_settle_unconfirmed(queue, &claims, how).await?.confirmed().await
-    }
-
-    /// Settles as [`Self::try_settle`] does, but leaves the wait for the disk to the caller.
-    async fn try_settle_unconfirmed(
-        &self,
-        queue: &str,
-        claims: &Claims,
-        how: Settlement,
-    ) -> Result<Unconfirmed<Vec<Outcome>>> {
-        check::queue(queue)?;
-        check::settlement(claims, &how)?;
-        let settled = self.engine.try_settle(queue, Cow::Borrowed(claims), how).await?;
-        Ok(settled.map(|all| all.into_iter().map(|settled| settled.outcome).collect()))
+        self.engine.settle(queue, claims, how, if_locked).await
     }
 
     /// Returns the size limit of a body in bytes, so that a front end can refuse one before it has

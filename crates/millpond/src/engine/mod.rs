@@ -49,6 +49,15 @@ pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<
     }
 }
 
+/// What an ack, a nack or a release does about a job that an application's transaction has locked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IfLocked {
+    /// It waits a few seconds, and then the call fails.
+    Wait,
+    /// It answers [`Outcome::Locked`].
+    Skip,
+}
+
 /// A place where queues are kept. The methods here carry messages, or concern the engine itself,
 /// and all other calls are [`Operations`]. Every argument has passed its checks.
 #[async_trait]
@@ -64,17 +73,8 @@ pub trait Engine: EventEngine + Operations {
         queue: &str,
         claims: Cow<'_, Claims>,
         how: Settlement,
+        if_locked: IfLocked,
     ) -> Result<Unconfirmed<Vec<Settled>>>;
-    /// Settles as [`Self::settle`] does, but answers [`Outcome::Locked`] where an ack, a nack or a
-    /// release would wait for an application's transaction.
-    async fn try_settle(
-        &self,
-        queue: &str,
-        claims: Cow<'_, Claims>,
-        how: Settlement,
-    ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.settle(queue, claims, how).await
-    }
 
     /// Returns what a receive from several queues needs of this engine.
     fn receiver(&self) -> Receiver<'_>;

@@ -1,6 +1,7 @@
 //! Fetches and settles the messages of whatever a client can subscribe to: a queue, a topic, a
 //! consumer group or an inbox.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -260,7 +261,12 @@ impl Source {
         how: Settlement,
     ) -> Result<Unconfirmed<Vec<Outcome>>> {
         match self {
-            Self::Queue(queue) => broker.try_settle_unconfirmed(queue, claims, how).await,
+            Self::Queue(queue) => {
+                let settled = broker
+                    .settle_unconfirmed(queue, Cow::Borrowed(claims), how, IfLocked::Skip)
+                    .await?;
+                Ok(settled.map(|all| all.into_iter().map(|settled| settled.outcome).collect()))
+            }
             Self::Group { topic, group, .. } => {
                 let settling = broker.settle_events(topic, group, claims.clone(), how);
                 Box::pin(settling).await.map(Unconfirmed::ready)

@@ -19,7 +19,7 @@ use super::receive::receive;
 use super::shared::Shared;
 use super::{Embedded, blocking, dead_letters};
 use crate::engine::shared_rules::check_bodies;
-use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop, Unconfirmed};
+use crate::engine::{Chunks, Engine, IfLocked, Listen, Receiver, Signal, Stop, Unconfirmed};
 use crate::{Claims, Commit, Delivery, NewMessage, Receive, Result, Sent, Settled, Timestamp};
 
 /// The size of a send that the journal must have room for, for the broker to count as ready.
@@ -125,6 +125,7 @@ impl Engine for Embedded {
         queue: &str,
         claims: Cow<'_, Claims>,
         how: Settlement,
+        _: IfLocked,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
         let (settled, end) = self.shared().begin(|state| {
             let settled = state.run(|machine, cx| machine.settle(cx, queue, &claims, &how))?;

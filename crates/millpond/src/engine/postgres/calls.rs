@@ -11,7 +11,7 @@ use millpond_core::reply::ReplyAddress;
 
 use super::Postgres;
 use super::waiters::Subject;
-use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop, Unconfirmed};
+use crate::engine::{Chunks, Engine, IfLocked, Listen, Receiver, Signal, Stop, Unconfirmed};
 use crate::{Claims, Commit, Delivery, NewMessage, Receive, Result, Sent, Settled};
 
 #[async_trait]
@@ -34,17 +34,12 @@ impl Engine for Postgres {
         queue: &str,
         claims: Cow<'_, Claims>,
         how: Settlement,
+        if_locked: IfLocked,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.database.settle(queue, claims.into_owned(), &how).await.map(Unconfirmed::ready)
-    }
-
-    async fn try_settle(
-        &self,
-        queue: &str,
-        claims: Cow<'_, Claims>,
-        how: Settlement,
-    ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.database.try_settle(queue, claims.into_owned(), &how).await.map(Unconfirmed::ready)
+        self.database
+            .settle(queue, claims.into_owned(), &how, if_locked)
+            .await
+            .map(Unconfirmed::ready)
     }
 
     fn receiver(&self) -> Receiver<'_> {

@@ -15,7 +15,7 @@ use super::statement::{Failure, Kind};
 use super::tasks::spawn_clean_up;
 use super::vitals::age;
 use super::waiters::Subject;
-use crate::engine::Stop;
+use crate::engine::{IfLocked, Stop};
 use crate::{Delivery, Message, Receive, Result};
 
 const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8)";
@@ -176,7 +176,9 @@ impl Drop for UnseenDeliveries {
             let database = self.database.clone();
             let queue = self.queue.clone();
             let release = Settlement::Release(Duration::ZERO);
-            spawn_clean_up(async move { database.settle(&queue, receipts, &release).await });
+            spawn_clean_up(async move {
+                database.settle(&queue, receipts, &release, IfLocked::Wait).await
+            });
         }
     }
 }

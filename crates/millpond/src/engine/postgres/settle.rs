@@ -20,6 +20,7 @@ use super::batcher::{self, Batch, Batcher};
 use super::columns::{SettlementColumns, duration, storable};
 use super::statement::{Failure, Kind, Parameters, value};
 use super::vitals::age;
+use crate::engine::IfLocked;
 use crate::{Claims, Error, ErrorCode, Json, Limit, Outcome, Result, Settled};
 
 const SETTLE: &str = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
@@ -157,39 +158,13 @@ pub fn outcome(name: &str) -> Outcome {
 }
 
 impl Database {
-    /// Settles, and fails if a job stays locked for seconds.
     pub async fn settle(
         self: &Arc<Self>,
         queue: &str,
         claims: Claims,
         how: &Settlement,
+        if_locked: IfLocked,
     ) -> Result<Vec<Settled>> {
-        let (claims, settled) =
-            self.settle_within(queue, claims, how, Allowance::USUAL.patience).await?;
-        match settled.iter().position(is_locked) {
-            Some(at) => Err(still_locked(&claims[at])),
-            None => Ok(settled),
-        }
-    }
-
-    pub async fn try_settle(
-        self: &Arc<Self>,
-        queue: &str,
-        claims: Claims,
-        how: &Settlement,
-    ) -> Result<Vec<Settled>> {
-        Ok(self.settle_within(queue, claims, how, Duration::ZERO).await?.1)
-    }
-
-    /// Settles, and tries the locked jobs again for as long as `patience`. Returns the receipts or
-    /// ids, and what became of each.
-    async fn settle_within(
-        self: &Arc<Self>,
-        queue: &str,
-        claims: Claims,
-        how: &Settlement,
-        patience: Duration,
-    ) -> Result<(Arc<Vec<String>>, Vec<Settled>)> {
         let is_late = matches!(claims, Claims::Late(_));
         let (are_ids, claims) = claims.into_parts();
         let claims = Arc::new(claims);
@@ -202,7 +177,11 @@ impl Database {
             settled.inspect(|settled| self.locked_claims.note(&claims, settled))
         };
         let is_extension = matches!(how, Settlement::Extend(..));
-        let mut pauses = Pauses::within(if is_extension { EXTENSION_PATIENCE } else { patience });
+        let mut pauses = Pauses::within(match if_locked {
+            _ if is_extension => EXTENSION_PATIENCE,
+            IfLocked::Wait => Allowance::USUAL.patience,
+            IfLocked::Skip => Duration::ZERO,
+        });
         let mut settled = submit(claims.clone()).await?;
         while settled.iter().any(is_locked) && pauses.pause().await {
             let locked = claims.iter().zip(&mut settled).filter(|(_, settled)| is_locked(settled));
@@ -215,7 +194,10 @@ impl Database {
         for lost in settled.iter_mut().filter(|it| is_extension && is_locked(it)) {
             lost.outcome = Outcome::LeaseLost;
         }
-        Ok((claims, settled))
+        match settled.iter().position(is_locked) {
+            Some(at) if if_locked == IfLocked::Wait => Err(still_locked(&claims[at])),
+            _ => Ok(settled),
+        }
     }
 }
 

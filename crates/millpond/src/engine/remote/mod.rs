@@ -21,7 +21,7 @@ use millpond_core::operations::{
 };
 use millpond_core::reply::ReplyAddress;
 
-use super::{Chunks, Engine, PassOn, Receiver, Stop, Unconfirmed, reader_left, unless};
+use super::{Chunks, Engine, IfLocked, PassOn, Receiver, Stop, Unconfirmed, reader_left, unless};
 use crate::options::ClientOptions;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, Exchange, Exchanged, NewMessage, Receive, Result,
@@ -57,16 +57,6 @@ impl Remote {
 
     fn get_request(&self, path: &str, names: &[&str], query: &str) -> Result<HttpRequest> {
         self.client.request(hyper::Method::GET, (path, names), query, Vec::new())
-    }
-
-    async fn post_settlement(
-        &self,
-        queue: &str,
-        (verb, body): (&str, crate::Json),
-    ) -> Result<Unconfirmed<Vec<Settled>>> {
-        let reply =
-            self.post::<api::SettleReply>("/api/queues/{queue}/{verb}", &[queue, verb], body).await;
-        Ok(Unconfirmed::ready(reply?.into_settled()))
     }
 }
 
@@ -128,17 +118,13 @@ impl Engine for Remote {
         queue: &str,
         claims: Cow<'_, Claims>,
         how: Settlement,
+        if_locked: IfLocked,
     ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.post_settlement(queue, api::settle_request(claims.into_owned(), how, false)).await
-    }
-
-    async fn try_settle(
-        &self,
-        queue: &str,
-        claims: Cow<'_, Claims>,
-        how: Settlement,
-    ) -> Result<Unconfirmed<Vec<Settled>>> {
-        self.post_settlement(queue, api::settle_request(claims.into_owned(), how, true)).await
+        let skip_locked = if_locked == IfLocked::Skip;
+        let (verb, body) = api::settle_request(claims.into_owned(), how, skip_locked);
+        let reply =
+            self.post::<api::SettleReply>("/api/queues/{queue}/{verb}", &[queue, verb], body).await;
+        Ok(Unconfirmed::ready(reply?.into_settled()))
     }
 
     fn receiver(&self) -> Receiver<'_> {
