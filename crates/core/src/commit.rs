@@ -25,6 +25,8 @@ pub struct CommitParts {
     pub is_late: bool,
     /// Whether an id is a duplicate for as long as the queue keeps any record of it.
     pub dedupes_kept_ids: bool,
+    /// Whether a send to a queue that does not exist is refused, and does not create the queue.
+    pub needs_queues: bool,
 }
 
 impl Commit {
@@ -100,6 +102,11 @@ pub impl Commit {
     /// does.
     fn deduping_kept_ids(self) -> Self {
         Self(CommitParts { dedupes_kept_ids: true, ..self.0 })
+    }
+
+    /// Makes a send to a queue that does not exist fail as `NotFound`.
+    fn needing_queues(self) -> Self {
+        Self(CommitParts { needs_queues: true, ..self.0 })
     }
 
     /// Sets the idempotency key. The request's hash is taken when it first gets a key, so what a

@@ -75,7 +75,17 @@ impl Hash {
     }
 
     fn options(&mut self, options: &JobOptions) {
-        let JobOptions { timeout, backoff, bundle, after, after_any, replace, max_delay } = options;
+        // A commit with an idempotency key has no deduplication keys.
+        let JobOptions {
+            timeout,
+            backoff,
+            bundle,
+            after,
+            after_any,
+            replace,
+            max_delay,
+            dedupe_key: _,
+        } = options;
         self.limit(*timeout, millis).length(*max_delay).text(bundle.as_deref());
         self.length(backoff.map(|wait| wait.min)).length(backoff.map(|wait| wait.max));
         for number in [(*after_any).into(), (*replace).into(), after.len() as u64] {

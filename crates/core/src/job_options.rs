@@ -24,6 +24,9 @@ pub struct JobOptions {
     pub replace: bool,
     /// The longest that replacing can put the job off, counted from the first send.
     pub max_delay: Option<Duration>,
+    /// Makes later sends with this key duplicates, for the queue's `dedupe_window` from this send on.
+    /// HTTP does not carry this.
+    pub dedupe_key: Option<String>,
 }
 
 impl JobOptions {
@@ -35,6 +38,7 @@ impl JobOptions {
         after_any: false,
         replace: false,
         max_delay: None,
+        dedupe_key: None,
     };
 
     /// Returns the options as a message keeps them: `None` if none is given.

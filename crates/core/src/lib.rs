@@ -56,18 +56,18 @@ pub use group::{
     DEAD_LETTER_ENDING, DEAD_LETTER_HEADERS, Group, GroupChange, GroupSettings, Retries, Stuck,
 };
 pub use job_options::{JobOptions, TASK_HEADER};
-pub use message::{Delivery, Message, SOURCE_HEADER, Sent, State};
+pub use message::{ATTRIBUTES_HEADER, Delivery, Message, SOURCE_HEADER, Sent, State};
 pub use new_message::{Due, NewMessage};
 pub use policy::{Caps, Policy};
 pub use request::{
-    Claims, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive, Redrive,
-    Settlement,
+    Batching, Claims, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive,
+    Redrive, Settlement,
 };
 pub use schedule::{NewSchedule, Overlap, Progress, Run, Schedule, Timing};
 pub use schema::{Schema, SchemaName};
 pub use seek::Seek;
 pub use settings::{
-    KEEP_LAST_BYTES, KEEP_LAST_FOR, SettingField, SettingValue, Settings, SettingsChange,
+    Amendment, KEEP_LAST_BYTES, KEEP_LAST_FOR, SettingField, SettingValue, Settings, SettingsChange,
 };
 pub use story::{Attempt, AttemptOutcome, JobAddress, Json, KEPT_ATTEMPTS, Story};
 pub use timestamp::Timestamp;

@@ -163,6 +163,14 @@ pub impl NewMessage {
         self.0
     }
 
+    /// Sets the deduplication key. For the queue's `dedupe_window` from the first send with this key,
+    /// another stores nothing, whatever has become of the first. It is answered as a duplicate that
+    /// is done, with the first one's id. The ids of messages that have such a key rise in the order of
+    /// sending, as long as the clock does not step back.
+    fn dedupe_key(self, key: impl Into<String>) -> Self {
+        self.with_options(|options| options.dedupe_key = Some(key.into()))
+    }
+
     /// Returns the size of the body and the headers.
     fn bytes(&self) -> usize {
         self.0.body.len() + pairs_bytes(&self.0.headers)

@@ -29,6 +29,24 @@ pub struct ReceiveParts {
     pub lease_if_endless: Option<Duration>,
     /// Whether a queue that does not exist is created. HTTP does not carry this.
     pub creates: bool,
+    /// Whether `lease` can be 0. HTTP does not carry this.
+    pub allows_zero_lease: bool,
+    /// Which messages can be delivered together. HTTP does not carry this.
+    pub batching: Batching,
+}
+
+/// Which messages one receive can take together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Batching {
+    /// A suspect goes alone, so that it cannot use up the attempts of others.
+    SuspectsAlone,
+    /// Suspects go with other messages. This is for protocols whose workers fail a job by letting its
+    /// lease lapse.
+    Mixed,
+    /// As `Mixed`, and a message with a key brings its *run*: the ready messages that come next in
+    /// its key's line. The key then gives no more until the whole run is settled. Only a queue whose
+    /// `key_concurrency` is 1, and that has no `key_rate`, gives runs.
+    Runs,
 }
 
 impl Default for ReceiveParts {
@@ -40,6 +58,8 @@ impl Default for ReceiveParts {
             worker: None,
             lease_if_endless: None,
             creates: true,
+            allows_zero_lease: false,
+            batching: Batching::SuspectsAlone,
         }
     }
 }
@@ -93,6 +113,21 @@ pub impl Receive {
     /// this: if the server dies, the jobs that they hold come back only when their leases lapse.
     fn lease_if_endless(self, lease: Duration) -> Self {
         Self(ReceiveParts { lease_if_endless: Some(lease), ..self.0 })
+    }
+
+    /// Sets a lease that can be 0. Such a lease uses up an attempt and lapses at once, so its receipt
+    /// counts only with `late`. Users cannot ask for it, since many would take 0 for no limit.
+    fn lease_even_zero(self, lease: Duration) -> Self {
+        Self(ReceiveParts { allows_zero_lease: true, ..self.lease(lease).0 })
+    }
+
+    fn batching(self, batching: Batching) -> Self {
+        Self(ReceiveParts { batching, ..self.0 })
+    }
+
+    /// Makes the receive get nothing from a queue that does not exist, and not create the queue.
+    fn without_creating(self) -> Self {
+        Self(ReceiveParts { creates: false, ..self.0 })
     }
 }
 

@@ -61,8 +61,9 @@ impl Machine {
             Record::Queue { number, name, paused, settings } => {
                 let queue = self.queue_or_unnamed(number);
                 let old = std::mem::replace(&mut queue.placement, placement);
-                let key_limits =
-                    |settings: &Settings| (settings.key_concurrency, settings.key_rate);
+                let key_limits = |settings: &Settings| {
+                    (settings.key_concurrency, settings.key_rate, settings.key_share)
+                };
                 if key_limits(&settings) != key_limits(&queue.settings) {
                     queue.keys.note_new_limits();
                 }

@@ -6,7 +6,7 @@ use millpond_core::check::MAX_NAME_BYTES;
 use crate::journal::Purpose;
 use crate::journal::links::Links;
 use crate::journal::numbers::{Id, Slot};
-use crate::journal::record::{Content, Location, Placement, Record, Status, bound};
+use crate::journal::record::{Content, Location, Placement, Record, bound};
 use crate::{Context, Machine};
 
 impl Machine {
@@ -79,12 +79,7 @@ impl Machine {
                     + kept.len()
                     + linking
                     + entry.worker_bytes() as usize;
-                let status = Status {
-                    flags: entry.flags,
-                    wait: self.waits.get(slot),
-                    lease: entry.last_lease().cloned(),
-                    ..entry.status()
-                };
+                let status = self.whole_status(slot);
                 let is_copy =
                     self.error_location(slot).is_some() || !self.stories.of(slot).is_empty();
                 let record = Record::Stored {

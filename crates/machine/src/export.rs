@@ -14,7 +14,7 @@ use crate::journal::codec::read_event;
 use crate::journal::fields::Malformed;
 use crate::journal::links::Links;
 use crate::journal::numbers::{Id, Identity, Slot, TopicNumber};
-use crate::journal::record::{Flags, Lease, Location, Overrides, Record};
+use crate::journal::record::{Expiry, Flags, Lease, Location, Overrides, Record};
 use crate::queues::reading::story::UnreadStory;
 use crate::queues::reading::unread::{Records, ties_of};
 use crate::topics::registry::Extent;
@@ -50,7 +50,7 @@ pub struct SnapshotEntry {
 /// The fields of a [`SnapshotEntry`] that most messages do not have.
 #[derive(Default, PartialEq)]
 struct RareFields {
-    expires_at: Option<Timestamp>,
+    expiry: Option<Expiry>,
     error_at: Option<Location>,
     lease: Option<Arc<Lease>>,
     story: UnreadStory,
@@ -61,7 +61,7 @@ impl SnapshotEntry {
     fn of(machine: &Machine, slot: Slot) -> Self {
         let entry = &machine.entries[slot];
         let rare = RareFields {
-            expires_at: entry.expires_at(),
+            expiry: entry.expiry(),
             error_at: machine.error_location(slot),
             lease: entry.lease().cloned(),
             story: machine.unread_story(slot).without_running_attempt(),
@@ -101,7 +101,7 @@ impl SnapshotEntry {
         &self,
         queue: &str,
         record: &[u8],
-        RareFields { expires_at, lease, links: exported_links, .. }: RareFields,
+        RareFields { expiry, lease, links: exported_links, .. }: RareFields,
         (last_error, story): (Option<String>, Story),
     ) -> Result<MessageLine, Malformed> {
         let (Record::Stored { id, key, priority, overrides, member, links, .. }, content) =
@@ -148,7 +148,8 @@ impl SnapshotEntry {
             links: exported_links,
             created_at,
             time: self.time.unless_never(),
-            expires_at,
+            expires_at: expiry.map(|expiry| expiry.at),
+            ttl_from: expiry.and_then(|expiry| expiry.from),
             // An import requires a dead message to have an error. If a repair of the journal
             // dropped it, an empty one is exported.
             last_error: last_error
@@ -188,9 +189,9 @@ impl Machine {
             let indexes =
                 STATES.map(|state| queue.index(state)).into_iter().chain([&queue.remembered]);
             let mut messages = Vec::with_capacity(indexes.clone().map(|index| index.len()).sum());
-            messages.extend(
-                indexes.flat_map(|index| index.iter()).map(|slot| SnapshotEntry::of(self, slot)),
-            );
+            let slots = indexes.flat_map(|index| index.iter());
+            let slots = slots.filter(|slot| self.first_sent_with(*slot).is_none());
+            messages.extend(slots.map(|slot| SnapshotEntry::of(self, slot)));
             (queue.describe(), messages)
         });
         let topics = self.topic_names(None).filter_map(|(_, number)| {

@@ -10,7 +10,7 @@ use crate::journal::Purpose;
 use crate::journal::links::{Follower, Links, Membership, Replaceable};
 use crate::journal::numbers::Id;
 use crate::journal::record::{
-    Content, Flags, Lease, Overrides, Record, SchemaRecord, Status, bound,
+    Content, Expiry, Flags, Lease, Overrides, Record, SchemaRecord, Status, bound,
 };
 use crate::queues::replacing::subject_of;
 use crate::{Context, Machine};
@@ -104,7 +104,7 @@ impl Machine {
             ticket,
             attempts: exported.attempt,
             place: exported.is_in_line.then_some(ticket),
-            expires_at: exported.expires_at,
+            expiry: exported.expires_at.map(|at| Expiry { at, from: exported.ttl_from }),
             wait: None,
             lease,
             error: exported.last_error.as_deref().filter(|_| !exported.is_remembered),
@@ -150,6 +150,7 @@ impl Machine {
             backoff: options.backoff,
             follower: follower.map(Box::new),
             replaceable: replaceable.map(|(subject, since)| Replaceable { subject, since }),
+            first_sent: None,
         }
         .shared()
     }

@@ -31,6 +31,8 @@ type Rate = Limit<{ limit: number; per: Duration }>;
 export type QueueSettings = Optional<{
   lease: Duration;
   timeout: Duration;
+  delay: Duration;
+  ttl: Duration;
   maxAttempts: Limit<number>;
   backoff: Partial<Backoff>;
   dedupeWindow: Duration;
@@ -42,6 +44,7 @@ export type QueueSettings = Optional<{
   maxMessages: Limit<number>;
   concurrency: Limit<number>;
   keyConcurrency: Limit<number>;
+  keyShare: Limit<number>;
   rate: Rate;
   keyRate: Rate;
   schema: string | null;
@@ -62,7 +65,7 @@ export type GroupSettings = Optional<{
   deadLetterQueue: string;
 }>;
 
-const DURATIONS = /^(lease|timeout|delay|min|max|per|dedupeWindow|keep(Finished|Dead|Results)|retainFor)$/;
+const DURATIONS = /^(lease|timeout|delay|ttl|min|max|per|dedupeWindow|keep(Finished|Dead|Results)|retainFor)$/;
 
 /** Returns settings with the server's names and units. The server refuses those that it does not know. */
 export function toWireSettings(settings: object): object {

@@ -103,6 +103,12 @@ pub struct SettingFlags {
     /// The longest that an attempt can last however it is extended, or none
     #[arg(long, value_name = "DURATION")]
     timeout: Option<String>,
+    /// How long a new message waits, unless it has its own delay
+    #[arg(long, value_name = "DURATION")]
+    delay: Option<String>,
+    /// How long a message may wait in all, unless it has its own ttl, or none
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<String>,
     /// Attempts before a message is dead, or -1 for no limit
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     max_attempts: Option<String>,
@@ -135,6 +141,9 @@ pub struct SettingFlags {
     /// The most messages with one key leased at once, or none; 1 keeps a key in order
     #[arg(long, value_name = "N")]
     key_concurrency: Option<String>,
+    /// Makes keys take turns, with this many messages each, or none
+    #[arg(long, value_name = "N")]
+    key_share: Option<String>,
     /// The most deliveries in a stretch of time, such as 100/1m, or none
     #[arg(long, value_name = "N/DURATION")]
     rate: Option<String>,

@@ -33,7 +33,7 @@ fn replies_have_the_documented_shapes() {
             "dedupe_window": "10m", "keep_finished": "0s", "keep_dead": "forever",
             "max_messages": null, "concurrency": null, "key_concurrency": 1, "rate": null,
             "key_rate": null, "schema": null, "labels": {}, "keep_results": "1d", "keep_last": 1000,
-            "dead_letter_queue": null,
+            "dead_letter_queue": null, "delay": "0s", "ttl": null, "key_share": null,
         },
     });
     assert_eq!(server.api("GET /api/queues/q", ""), expected);

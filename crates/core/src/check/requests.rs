@@ -14,6 +14,9 @@ use crate::{
 pub fn commit(commit: &Commit) -> Result<()> {
     if let Some(token) = &commit.parts().idempotency_key {
         name("Idempotency-Key", token)?;
+        if commit.messages().any(|message| message.options().dedupe_key.is_some()) {
+            return Err(Error::invalid("give an Idempotency-Key or deduplication keys, not both"));
+        }
     }
     batch("receipts", commit.parts().settlements.len())?;
     commit.parts().sends.iter().try_for_each(|(name, _)| queue(name))?;
@@ -99,25 +102,26 @@ pub fn message(message: &NewMessage) -> Result<()> {
     if let Some(content_type) = &message.parts().content_type {
         name("content type", content_type)?;
     }
-    pairs("header", &message.parts().headers)?;
+    headers(&message.parts().headers)?;
     if message.parts().priority > MAX_PRIORITY {
         return Err(bad_priority(message.parts().priority.into()));
     }
     positive("ttl", message.parts().ttl.map(Limit::Finite))?;
     positive("lease", message.parts().lease)?;
     if let Some(given) = &message.parts().options {
-        options(given, message.parts().key.is_some())?;
+        options(given, message.parts())?;
     }
     attempts(message.parts().max_attempts)
 }
 
-fn options(options: &JobOptions, has_key: bool) -> Result<()> {
+fn options(options: &JobOptions, message: &MessageParts) -> Result<()> {
     if options.after.len() > MAX_AFTER {
         return Err(too_large(format!(
             "a job follows at most {MAX_AFTER} bundles; put their members in fewer"
         )));
     }
     options.bundles().try_for_each(bundle)?;
+    options.dedupe_key.iter().try_for_each(|key| name("deduplication key", key))?;
     positive("timeout", options.timeout)?;
     options.backoff.map_or(Ok(()), Backoff::check)?;
     if options.bundle.as_ref().is_some_and(|own| options.after.contains(own)) {
@@ -125,10 +129,14 @@ fn options(options: &JobOptions, has_key: bool) -> Result<()> {
     }
     let fault = if options.after_any && options.after.is_empty() {
         "`after_any` needs `after`; name the bundle to follow there"
-    } else if options.replace && !has_key {
+    } else if options.replace && message.key.is_none() {
         "`replace` needs a `key`, which says what job to replace; give one"
     } else if options.max_delay.is_some() && !options.replace {
         "`max_delay` limits how long `replace` can put a job off; give that too, or use `delay`"
+    } else if options.dedupe_key.is_some()
+        && (message.id.is_some() || options.replace || options.bundles().next().is_some())
+    {
+        "a message with a deduplication key takes no `id`, `replace`, `bundle` or `after`"
     } else {
         return Ok(());
     };
@@ -160,7 +168,7 @@ pub fn receive(request: &Receive) -> Result<()> {
     if let Some(worker) = &request.parts().worker {
         name("worker name", worker)?;
     }
-    positive("lease", request.parts().lease)
+    positive("lease", request.parts().lease.filter(|_| !request.parts().allows_zero_lease))
 }
 
 pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {

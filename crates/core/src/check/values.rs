@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Error, ErrorCode, Limit, Rate, Result};
+use crate::{ATTRIBUTES_HEADER, Error, ErrorCode, Limit, Rate, Result};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_BATCH: usize = 10_000;
@@ -23,6 +23,8 @@ pub const MAX_PRIORITY: u32 = i32::MAX as u32;
 /// The most headers that a message can have, and the most labels that a queue can have.
 pub const MAX_PAIRS: usize = 128;
 pub const MAX_PAIRS_BYTES: usize = 64 << 10;
+/// The size limit of [`ATTRIBUTES_HEADER`], which leaves room for 1 MiB of values as JSON.
+pub const MAX_ATTRIBUTES_BYTES: usize = 3 << 20;
 /// The most headers in a STOMP or TTMP frame: a message's headers, plus room for the frame's own.
 pub const MAX_FRAME_HEADERS: usize = MAX_PAIRS + 32;
 /// The longest error that is stored. A longer one is cut, not refused, since a long stack trace
@@ -145,8 +147,18 @@ pub fn rate(what: &str, rate: Limit<Rate>) -> Result<()> {
     Ok(())
 }
 
+pub fn headers(headers: &BTreeMap<String, String>) -> Result<()> {
+    let attributes = headers.get(ATTRIBUTES_HEADER).map_or(0, String::len);
+    pairs_but("header", headers, attributes.min(MAX_ATTRIBUTES_BYTES))
+}
+
 pub fn pairs(what: &str, pairs: &BTreeMap<String, String>) -> Result<()> {
-    if pairs.len() > MAX_PAIRS || pairs_bytes(pairs) > MAX_PAIRS_BYTES {
+    pairs_but(what, pairs, 0)
+}
+
+/// Checks headers or labels, of whose size `free_bytes` do not count.
+fn pairs_but(what: &str, pairs: &BTreeMap<String, String>, free_bytes: usize) -> Result<()> {
+    if pairs.len() > MAX_PAIRS || pairs_bytes(pairs) - free_bytes > MAX_PAIRS_BYTES {
         return Err(too_large(format!(
             "the {what}s are over the limit of {MAX_PAIRS} pairs and {MAX_PAIRS_BYTES} bytes; \
              send fewer or shorter ones"

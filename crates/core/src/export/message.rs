@@ -43,6 +43,8 @@ pub struct ExportedStatus {
     /// the earliest time at which it may run.
     pub time: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
+    /// When the queue's `ttl` began to count, if `expires_at` comes from that.
+    pub ttl_from: Option<Timestamp>,
     pub last_error: Option<String>,
     pub lease: Option<LeaseLine>,
     /// What the job remembers, apart from an attempt that is running.
@@ -100,7 +102,7 @@ sparse! {
         timeout: Option<Length>, backoff: Option<BackoffChange>, bundle: Option<String>, position: Option<u64>,
         dead_letter: bool, after: Vec<String>, after_any: bool, following: Following,
         replacing_since: Option<Timestamp>, attempts: Vec<Attempt>, progress: Option<Json>,
-        result: Option<Json>, replaced_by: Option<String>,
+        result: Option<Json>, replaced_by: Option<String>, ttl_from: Option<Timestamp>,
     }
 }
 
@@ -165,6 +167,7 @@ impl MessageLine {
             created_at: is_kept.then_some(status.created_at),
             deliver_at: time.filter(|_| state == State::Scheduled),
             expires_at: status.expires_at,
+            ttl_from: status.expires_at.and(status.ttl_from),
             lease_expires_at: time.filter(|_| state == State::Leased),
             finished_at: time.filter(|_| state.is_finished()),
             last_error: status.last_error.filter(|_| is_kept),
@@ -201,6 +204,7 @@ impl MessageLine {
                 self.attempt <= crate::check::MAX_IMPORTED_COUNT
                     && (self.attempt > 0 || state != State::Leased),
             ),
+            ("ttl_from", self.ttl_from.is_none() || self.expires_at.is_some()),
             ("held", !self.held || (has_key && state == State::Ready)),
             ("in_line", !self.in_line || (has_key && state == State::Scheduled)),
             ("remembered", !remembered || (state.is_finished() && !has_key)),
@@ -249,7 +253,7 @@ impl MessageLine {
             after: self.after,
             after_any: self.after_any,
             replace: self.replacing_since.is_some(),
-            max_delay: None,
+            ..JobOptions::default()
         };
         let mut message = NewMessage::from_parts(MessageParts {
             options: options.boxed(),
@@ -288,6 +292,7 @@ impl MessageLine {
             created_at: self.created_at.unwrap_or_default(),
             time: self.deliver_at.or(self.lease_expires_at).or(self.finished_at),
             expires_at: self.expires_at,
+            ttl_from: self.ttl_from,
             last_error: self.last_error,
             lease: self.leased,
             story: Story {
@@ -323,6 +328,8 @@ impl LeaseLine {
         worker: Option<String>,
         extensions: u32,
     ) -> Self {
+        // An import refuses a lease of 0, which a receive can take. It has ended either way.
+        let length = length.max(Duration::from_millis(1).into());
         Self { at, length: Length(length), worker, extensions }
     }
 }

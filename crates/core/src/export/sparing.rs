@@ -1,18 +1,21 @@
 //! An import replaces settings, but must not thereby remove the messages that were there before it.
 
 use crate::internal::*;
-use crate::{Result, RetentionChange, Settings, SettingsChange, Topic};
+use crate::{Counts, Result, RetentionChange, Settings, SettingsChange, Topic};
 
-/// Returns `change`, adjusted so that it does not shorten `keep_dead` if the queue has dead
-/// messages, nor any of the settings that keep finished ones if it has those.
+/// Returns `change`, adjusted so that it does not shorten the `ttl` if the queue has unfinished
+/// messages, nor `keep_dead` if it has dead ones, nor any of the settings that keep finished ones if it has those.
 pub fn sparing_messages(
     mut change: SettingsChange,
     present: &Settings,
-    has_dead: bool,
+    counts: Counts,
     has_finished: bool,
 ) -> Result<SettingsChange> {
     let new = change.applied_to(present)?;
-    if has_dead {
+    if counts.scheduled + counts.ready + counts.leased > 0 {
+        change = change.ttl(new.ttl.max(present.ttl));
+    }
+    if counts.dead > 0 {
         change = change.keep_dead(new.keep_dead.max(present.keep_dead));
     }
     if has_finished {

@@ -94,6 +94,7 @@ macro_rules! with_message_fields {
                 let Pairs(mut headers) = self.headers.take().unwrap_or_default();
                 headers.remove(BODY_ENCODING);
                 let options = JobOptions {
+                    dedupe_key: None,
                     timeout: self.timeout.take().map(|timeout| timeout.0),
                     backoff: self.backoff.take().map(|ends| ends.into_backoff()).transpose()?,
                     bundle: self.bundle.take(),

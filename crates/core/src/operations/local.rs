@@ -7,7 +7,7 @@ use super::table::operations;
 use crate::extension::{CappedExtension, Extended};
 use crate::moving::{Destination, Moved};
 use crate::vitals::{QueueVitals, StorageVitals};
-use crate::{Message, Page, Seek, Settings, check};
+use crate::{Amendment, Message, Page, Seek, Settings, SettingsChange, check};
 
 operations! {
     LocalOperations, without routes;
@@ -15,6 +15,20 @@ operations! {
     /// Reads a queue's settings, without the cost of counting its messages.
     ShowSettings(queue) -> Settings {
         access: Right::Read.on(queue),
+        check: [check::queue(queue)],
+    }
+
+    /// Creates a queue with `change` made to its defaults, and returns whether it did. A queue that
+    /// exists stays as it is. A sender may do this, since a send creates its queue too.
+    CreateQueue(queue; change: SettingsChange) -> bool {
+        access: Right::Send.on(queue).sending_to(change.new_dead_letter_queue()),
+        check: [check::queue(queue)],
+    }
+
+    /// Changes a queue's settings if it exists and they are still as they were seen, and returns
+    /// whether it did.
+    AmendQueue(queue; amendment: Amendment) -> bool {
+        access: Right::Manage.on(queue).sending_to(amendment.change.new_dead_letter_queue()),
         check: [check::queue(queue)],
     }
 

@@ -66,6 +66,13 @@ settings! {
     /// The queue that a job moves to when it is out of attempts, or nacked as dead. There is none by
     /// default, which JSON writes as null or "none".
     dead_letter_queue: Option<String> as Option<String> = None, tag 17, check queue;
+    /// How long a new message waits, unless it has its own `delay` or `deliver_at`. 0 by default.
+    delay: Duration as Span = Duration::ZERO, tag 18;
+    /// The `ttl` of a message that has none of its own. Unlimited by default.
+    ttl: Limit<Duration> as Option<Length> = Limit::Unlimited, tag 19, check positive;
+    /// How many of a key's messages go into the queue at a time, while the rest wait for those to be
+    /// received. It makes keys take turns without limiting them. Unlimited by default.
+    key_share: Limit<u64> as Count = Limit::Unlimited, tag 20, check concurrency;
 }
 
 impl SettingsChange {
@@ -73,6 +80,12 @@ impl SettingsChange {
     pub(crate) fn new_dead_letter_queue(&self) -> Option<&str> {
         self.dead_letter_queue.as_ref()?.as_deref().filter(|name| !SchemaName::is_none(name))
     }
+}
+
+/// A change that is to be made only if a queue's settings are still as they were `seen`.
+pub struct Amendment {
+    pub seen: Settings,
+    pub change: SettingsChange,
 }
 
 impl Serialize for Settings {

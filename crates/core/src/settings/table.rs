@@ -72,6 +72,12 @@ macro_rules! settings {
                 })?)*
                 Ok(new)
             }
+
+            /// Returns whether the change gives a `ttl`, which an engine then has to pass on to the
+            /// queue's messages.
+            fn has_ttl(&self) -> bool {
+                self.ttl.is_some()
+            }
         }
 
         impl From<&Settings> for SettingsChange {

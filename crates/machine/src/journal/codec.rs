@@ -14,8 +14,8 @@ use super::event_time::{EventTime, Rewound};
 use super::fields::{Decoded, HAS_FIELDS, Malformed, Reader, Writer};
 use super::numbers::{Identity, QueueNumber, Slot};
 use super::record::{
-    Content, Flags, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status,
-    Wait, bound,
+    Content, Expiry, Flags, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord,
+    Status, Wait, bound,
 };
 use super::story::Part;
 use super::topic_record::{GROUP, TOPIC};
@@ -58,6 +58,8 @@ const HAS_LEASE: u8 = 16;
 const HAS_ERROR: u8 = 32;
 const HAS_PLACE: u8 = 64;
 const HAS_WAIT: u8 = 128;
+/// A bit above a status's attempts, which says that its expiry has the time that it counts from.
+const HAS_TTL_START: u64 = 1 << 32;
 
 impl<'a> Record<'a> {
     pub fn encode(&self, content: Content, out: &mut Vec<u8>) {
@@ -299,17 +301,22 @@ pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
 impl Writer<'_> {
     fn status(&mut self, status: &Status) {
         let bit = |bit, present: bool| if present { bit } else { 0 };
-        let fields = bit(HAS_EXPIRY, status.expires_at.is_some())
+        let fields = bit(HAS_EXPIRY, status.expiry.is_some())
             | bit(HAS_LEASE, status.lease.is_some())
             | bit(HAS_ERROR, status.error.is_some())
             | bit(HAS_PLACE, status.place.is_some())
             | bit(HAS_WAIT, status.wait.is_some());
         self.byte(status.state as u8 | fields).byte(status.flags.0);
-        self.time(status.time).number(status.ticket).number(status.attempts);
+        let ttl_start = status.expiry.and_then(|expiry| expiry.from);
+        let attempts = u64::from(status.attempts) | ttl_start.map_or(0, |_| HAS_TTL_START);
+        self.time(status.time).number(status.ticket).number(attempts);
         if let Some(place) = status.place {
             self.number(place);
         }
-        if let Some(time) = status.expires_at {
+        if let Some(expiry) = status.expiry {
+            self.time(expiry.at);
+        }
+        if let Some(time) = ttl_start {
             self.time(time);
         }
         if let Some(Wait { start, end }) = status.wait {
@@ -406,18 +413,24 @@ impl<'a> Reader<'a> {
         if is_unknown || !has_fitting_lease || (cannot_be_held && Flags(flags).has(Flags::HELD)) {
             return Err(Malformed);
         }
+        let (time, ticket, attempts) = (self.time()?, self.ticket()?, self.number()?);
+        let has_ttl_start = attempts & HAS_TTL_START != 0;
         Ok(Status {
             state,
             flags: Flags(flags),
-            time: self.time()?,
-            ticket: self.ticket()?,
-            attempts: self.small()?,
+            time,
+            ticket,
+            attempts: (attempts & !HAS_TTL_START).try_into().map_err(|_| Malformed)?,
             place: has(HAS_PLACE).then(|| self.number()).transpose()?,
-            expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
+            expiry: has(HAS_EXPIRY).then(|| self.expiry(has_ttl_start)).transpose()?,
             wait: has(HAS_WAIT).then(|| self.wait()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
             error: has(HAS_ERROR).then(|| self.text()).transpose()?,
         })
+    }
+
+    fn expiry(&mut self, has_start: bool) -> Decoded<Expiry> {
+        Ok(Expiry { at: self.time()?, from: has_start.then(|| self.time()).transpose()? })
     }
 
     /// Reads slots up to the end of the record.

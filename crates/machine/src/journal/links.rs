@@ -19,6 +19,8 @@ pub struct Links {
     pub backoff: Option<Backoff>,
     pub follower: Option<Box<Follower>>,
     pub replaceable: Option<Replaceable>,
+    /// On the mark of a deduplication key, the id of the message that was stored with that key.
+    pub first_sent: Option<Identity>,
 }
 
 /// A bundle as a follower names it. The name is kept too, since the job can outlive the bundle.
@@ -64,6 +66,7 @@ const BACKOFF: u8 = 2;
 const MEMBER: u8 = 3;
 const FOLLOWER: u8 = 4;
 const REPLACEABLE: u8 = 5;
+const FIRST_SENT: u8 = 6;
 
 /// The stages of a follower, in the order of their numbers in the journal.
 const STAGES: [Following; 3] = [Following::Released, Following::Waiting, Following::Forgiving];
@@ -79,7 +82,13 @@ impl Links {
     pub fn shared(self) -> Option<Arc<Self>> {
         let is_empty = matches!(
             self,
-            Self { timeout: None, backoff: None, follower: None, replaceable: None }
+            Self {
+                timeout: None,
+                backoff: None,
+                follower: None,
+                replaceable: None,
+                first_sent: None
+            }
         );
         (!is_empty).then(|| self.into())
     }
@@ -123,6 +132,9 @@ impl Writer<'_> {
         if let Some(Replaceable { subject, since }) = links.replaceable {
             self.field(REPLACEABLE, |out| _ = out.bytes(&subject.0).time(since));
         }
+        if let Some(id) = links.first_sent {
+            self.field(FIRST_SENT, |out| _ = out.bytes(&id.0));
+        }
     }
 
     pub(super) fn stage(&mut self, stage: Following) -> &mut Self {
@@ -154,6 +166,7 @@ impl<'a> Reader<'a> {
                     let subject = Identity(value.array()?);
                     links.replaceable = Some(Replaceable { subject, since: value.time()? });
                 }
+                FIRST_SENT => links.first_sent = Some(Identity(value.array()?)),
                 _ => return Err(Malformed),
             }
             Ok(())

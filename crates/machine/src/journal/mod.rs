@@ -29,7 +29,7 @@ pub const RECORD_OVERHEAD: usize = 8;
 
 /// The bytes to reserve for a record that changes a message's status, if it carries neither a lease
 /// nor a caller's error.
-pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 72;
+pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 78;
 
 /// The bytes to reserve for the end of an attempt, apart from its texts: the message's new status,
 /// and the records for its story and its bundle.

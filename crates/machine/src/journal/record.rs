@@ -165,7 +165,7 @@ pub struct Status<'a> {
     /// The message's position among those with the same key: the `ticket` (sequence number) that it
     /// had when it first fell due.
     pub place: Option<u64>,
-    pub expires_at: Option<Timestamp>,
+    pub expiry: Option<Expiry>,
     /// The original start and end of a wait, kept in case the clock is set back and the wait has to
     /// be restarted. It is set for a delay or a backoff, but not for a message due at a given time.
     /// A lease or a finished message has it only after such a restart. For the latter, both times
@@ -176,6 +176,14 @@ pub struct Status<'a> {
     /// The message's new error. `None` keeps the old one, so that a long error is not written with
     /// each change.
     pub error: Option<&'a str>,
+}
+
+/// The end of a message's `ttl`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Expiry {
+    pub at: Timestamp,
+    /// When the `ttl` began to count, if it is the queue's, and so changes with that setting.
+    pub from: Option<Timestamp>,
 }
 
 /// The start and the end of a lease, a delay or a backoff.
@@ -195,7 +203,7 @@ impl Status<'_> {
             ticket,
             attempts: 0,
             place: None,
-            expires_at: None,
+            expiry: None,
             wait: None,
             lease: None,
             error: None,
@@ -273,7 +281,7 @@ pub mod bound {
     use super::*;
 
     /// The size of any record, apart from its texts and its content.
-    pub const RECORD: usize = RECORD_OVERHEAD + 148;
+    pub const RECORD: usize = RECORD_OVERHEAD + 154;
 
     pub const TOPIC_RECORD: usize = RECORD + millpond_core::check::MAX_NAME_BYTES;
     pub const MOVE: usize = crate::journal::MOVE_BYTES;

@@ -49,6 +49,19 @@ impl Machine {
         })
     }
 
+    /// Configures a queue only if its settings are as `seen`, which is `None` for a queue that does
+    /// not exist.
+    pub fn configure_if(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        seen: Option<&Settings>,
+        change: &SettingsChange,
+    ) -> Result<Option<Queue>> {
+        let present = self.find(name).map(|number| &self.queues[&number].settings);
+        (present == seen).then(|| self.configure(cx, name, change)).transpose()
+    }
+
     pub fn set_paused(&mut self, cx: &mut Context, name: &str, pause: bool) -> Result<Queue> {
         self.update_queue(cx, name, |_, paused| {
             *paused = pause;

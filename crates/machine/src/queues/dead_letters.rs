@@ -8,6 +8,7 @@ use millpond_core::internal::*;
 use millpond_core::{Message, NewMessage, Queue, Result, SOURCE_HEADER, State, Story};
 
 use super::reading::why::Inspected;
+use super::ttl::expiry_under;
 use crate::journal::Purpose;
 use crate::journal::links::Membership;
 use crate::journal::numbers::{Id, Identity, Slot};
@@ -120,6 +121,7 @@ impl Machine {
 
         let mut status = Status::new(State::Ready, cx.now, self.take_ticket());
         status.error = last_error.as_deref();
+        status.expiry = expiry_under(self.queues[&queue].settings.ttl, cx.now, cx.now);
         if message.parts().key.is_some() {
             // The job joins its key's line as it falls due, which is at once.
             status.state = State::Scheduled;

@@ -99,7 +99,7 @@ impl Machine {
     /// Turns a dead job that has been copied to its dead-letter queue into a trace, which is in no
     /// listing but can be read by its id for the queue's `dedupe_window`.
     pub(crate) fn leave_trace(&mut self, cx: &mut Context, slot: Slot) {
-        let mut status = Status { expires_at: None, ..self.entries[slot].status() };
+        let mut status = Status { expiry: None, ..self.entries[slot].status() };
         status.flags.set(Flags::REMEMBERED, true);
         status.flags.set(Flags::CAN_BE_LATE, false);
         self.emit(cx, Record::Moved { slot, status });
@@ -118,7 +118,7 @@ impl Machine {
             status.flags.set(Flags::REMEMBERED, true);
             status.flags.set(Flags::CAN_BE_LATE, false);
             status.flags.set(Flags::RECENT, false);
-            self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });
+            self.emit(cx, Record::Moved { slot, status: Status { expiry: None, ..status } });
         } else {
             self.emit(cx, Record::Removed { slot });
         }

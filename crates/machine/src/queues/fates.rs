@@ -64,7 +64,20 @@ impl Machine {
         let (mut holders, mut replaced) = (HashMap::new(), HashSet::new());
         // For each subject that the commit has replaced, its message that can be replaced in turn.
         let mut successors = HashMap::new();
+        // The messages of this commit that will be stored with a deduplication key.
+        let mut marked = HashMap::new();
         let fates = commit.addressed().map(|(name, message)| {
+            if let Some(key) = message.options().dedupe_key.as_deref() {
+                if let Some(mark) =
+                    self.find(name).and_then(|it| self.mark_of(it, key, commit, now))
+                {
+                    return Fate::Known(mark);
+                } else if !self.settings_for(name).dedupe_window.is_zero()
+                    && let Err(taken) = marked.try_insert((name, key), message)
+                {
+                    return Fate::Repeat(taken.entry.get());
+                }
+            }
             if let Some(id) = message.parts().id.as_deref() {
                 let holds = |slot: &Slot| match endings.get(slot) {
                     Some(ends) => !ends || is_remembered_after_end(*slot),

@@ -98,7 +98,13 @@ impl Machine {
     /// now.
     #[inline]
     pub(crate) fn deliverable(&self, queue: &QueueState, now: Timestamp) -> usize {
-        let mut count = if queue.paused { 0 } else { queue.offered() as u64 };
+        self.allowed_of(queue.offered(), queue, now)
+    }
+
+    /// Returns how many of `wanted` deliveries the queue's pause, `concurrency` and `rate` allow now.
+    #[inline]
+    pub(crate) fn allowed_of(&self, wanted: usize, queue: &QueueState, now: Timestamp) -> usize {
+        let mut count = if queue.paused { 0 } else { wanted as u64 };
         if let Limit::Finite(limit) = queue.settings.concurrency {
             count = count.min(limit.saturating_sub(queue.counts().leased));
         }

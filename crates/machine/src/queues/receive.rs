@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_core::internal::*;
-use millpond_core::{Limit, Receive, Result, State, Timestamp};
+use millpond_core::{Batching, Limit, Receive, Result, State, Timestamp};
 
 use super::memory::entry::Entry;
 use super::memory::ids::Receipt;
@@ -53,7 +53,12 @@ impl Machine {
         self.catch_up(cx, number)?;
         self.queue_mut(number).asked_at = Some(cx.now);
         let queue = &self.queues[&number];
-        let mut count = self.deliverable(queue, cx.now).min(request.parts().max);
+        let batching = request.parts().batching;
+        let candidates = match queue.offered() {
+            1.. if batching == Batching::Runs => queue.index(State::Ready).len(),
+            offered => offered,
+        };
+        let mut count = self.allowed_of(candidates, queue, cx.now).min(request.parts().max);
         if count == 0 {
             return Ok(Leased::default());
         }
@@ -84,7 +89,11 @@ impl Machine {
         leased.messages.reserve_exact(count);
         let mut bytes = 0;
         let mut held = 0;
-        let mut run = Vec::new();
+        let mut sharers = Vec::new();
+        let mut next_in_run = None;
+        let goes_alone = |entry: &Entry| {
+            entry.flags.has(Flags::UNANSWERED) && batching == Batching::SuspectsAlone
+        };
         let length_of = |entry: &Entry| {
             let length =
                 request.parts().lease.unwrap_or_else(|| entry.lease_length(default_length));
@@ -95,9 +104,11 @@ impl Machine {
         };
         while leased.messages.len() < count && held < STEP {
             let queue = &self.queues[&number];
-            let Some(slot) = queue.index(State::Ready).first() else { break };
+            let Some(slot) = next_in_run.or(queue.index(State::Ready).first()) else { break };
             let first = &self.entries[slot];
-            if !can_follow(bytes, first, cx.now) {
+            if next_in_run.is_some() {
+                // A run's messages go in the turn of its first one.
+            } else if first.is_held() || !can_follow(bytes, first, cx.now) {
                 break;
             } else if self.has_lost_turn(queue, slot, cx.now) {
                 held += self.hold_from(cx, slot, STEP - held);
@@ -105,7 +116,7 @@ impl Machine {
             }
             // A job whose last attempt got no answer may have crashed its worker. It is delivered
             // alone, so that another crash fails no other job.
-            if first.flags.has(Flags::UNANSWERED) {
+            if goes_alone(first) {
                 if !leased.messages.is_empty() {
                     break;
                 }
@@ -118,28 +129,34 @@ impl Machine {
             let own_timeout = self.own_timeout(slot);
             let timeout = own_timeout.unwrap_or(default_timeout);
             let key = first.key().map(|key| &*queue.keys[key].name);
-            for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {
+            let others = queue.index(State::Ready).iter().skip(1);
+            for slot in std::iter::once(slot).chain(others).take(count - leased.messages.len()) {
                 let entry = &self.entries[slot];
                 let can_share_lease = key.is_none()
                     && entry.key().is_none()
                     && length_of(entry) == length
                     && self.own_timeout(slot) == own_timeout
-                    && !entry.flags.has(Flags::UNANSWERED);
-                if !(run.is_empty() || can_share_lease && can_follow(bytes, entry, cx.now)) {
+                    && !goes_alone(entry);
+                if !(sharers.is_empty() || can_share_lease && can_follow(bytes, entry, cx.now)) {
                     break;
                 }
                 bytes += entry.bytes as usize;
                 leased.depends_on = leased.depends_on.max(entry.location);
-                run.push(slot);
+                sharers.push(slot);
             }
             let record = key.and_then(|key| self.rate_record(queue, Some(key), 1, cx.now));
-            let token = self.lease(cx, (number, &run), (length, timeout), worker.clone());
+            let token = self.lease(cx, (number, &sharers), (length, timeout), worker.clone());
             if let Some(record) = record {
                 self.emit(cx, record);
             }
-            leased.timeouts.push((leased.messages.len() + run.len(), timeout.finite()));
-            let settings = &self.queues[&number].settings;
-            leased.messages.extend(run.drain(..).map(|slot| {
+            leased.timeouts.push((leased.messages.len() + sharers.len(), timeout.finite()));
+            let queue = &self.queues[&number];
+            if batching == Batching::Runs {
+                let fits = |next: &Slot| can_follow(bytes, &self.entries[*next], cx.now);
+                next_in_run = self.next_in_run(queue, slot).filter(fits);
+            }
+            let settings = &queue.settings;
+            leased.messages.extend(sharers.drain(..).map(|slot| {
                 let tag = self.entries[slot].id_prefix.tag();
                 (self.unread_with(slot, settings), Receipt { slot, tag, token })
             }));
@@ -180,5 +197,5 @@ impl Machine {
 /// Returns whether a ready message can join a batch that has `bytes` so far.
 fn can_follow(bytes: usize, entry: &Entry, now: Timestamp) -> bool {
     let fits = bytes == 0 || bytes + entry.bytes as usize <= MAX_BATCH_BYTES;
-    fits && !entry.is_held() && entry.expires_at().is_none_or(|at| at > now)
+    fits && entry.expires_at().is_none_or(|at| at > now)
 }

@@ -80,7 +80,7 @@ impl Machine {
         if entry.state != State::Dead {
             return false;
         }
-        let mut status = Status { attempts: 0, expires_at: None, ..entry.settled_status() };
+        let mut status = Status { attempts: 0, expiry: None, ..entry.settled_status() };
         status.flags.set(Flags::UNANSWERED, false);
         if self.unreleased(slot).is_some() {
             self.follow_again(cx, slot, status);

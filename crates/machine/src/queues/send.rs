@@ -7,20 +7,23 @@ use millpond_core::check::{MAX_NAME_BYTES, can_run, quote};
 use millpond_core::export::Following;
 use millpond_core::internal::*;
 use millpond_core::{
-    Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, State, Timestamp,
+    Commit, Due, Error, ErrorCode, NewMessage, Outcome, Queue, Result, Sent, Settings, State,
+    Timestamp,
 };
 
+use super::dedupe_keys::{mark_bound, repeat_of};
 use super::fates::Claimed;
 use super::memory::ids::Receipt;
 use super::replacing::{Replaced, subject_of};
 use super::settle::settlement_bound;
 use super::transition::waiting_state;
+use super::ttl::expiry_under;
 use super::turns::Arrival;
 use crate::bundles::adding::{MEMBER_BYTES, NewMembers};
 use crate::journal::Purpose;
 use crate::journal::links::{Follower, Links, Replaceable};
 use crate::journal::numbers::{Id, Identity, QueueNumber, Slot};
-use crate::journal::record::{Content, Flags, Overrides, Record, Status, Wait, bound};
+use crate::journal::record::{Content, Expiry, Flags, Overrides, Record, Status, Wait, bound};
 use crate::{Context, Machine};
 
 /// What a new message's links have to know of its send.
@@ -69,6 +72,9 @@ impl Machine {
             self.policy.allow(queue.name)?;
         }
         let new_queues = || targets().filter(|queue| queue.number.is_none());
+        if let Some(missing) = new_queues().next().filter(|_| commit.parts().needs_queues) {
+            return Err(Queue::not_found(missing.name));
+        }
         self.check_room_for_queues(new_queues().count())?;
         for number in touched.iter().filter_map(|queue| queue.number) {
             self.catch_up(cx, number)?;
@@ -145,14 +151,18 @@ impl Machine {
         let frees_ids = !commit.parts().settlements.is_empty()
             || commit.messages().any(|message| message.options().replace);
         let runs = commit.parts().sends.iter().flat_map(|(name, messages)| {
+            let queue = move || self.find(name).filter(|_| !frees_ids);
             let is_known = move |id: &str| {
-                let queue = self.find(name).filter(|_| !frees_ids);
-                let slot = queue.and_then(|queue| self.lookup(queue, id));
+                let slot = queue().and_then(|queue| self.lookup(queue, id));
                 slot.is_some_and(|slot| self.holds_its_id(slot, commit, now))
             };
-            messages
-                .iter()
-                .filter(move |message| !message.parts().id.as_deref().is_some_and(is_known))
+            let is_marked = move |key: &str| {
+                queue().and_then(|it| self.mark_of(it, key, commit, now)).is_some()
+            };
+            messages.iter().filter(move |message| {
+                !message.parts().id.as_deref().is_some_and(is_known)
+                    && !message.options().dedupe_key.as_deref().is_some_and(is_marked)
+            })
         });
         let bounds = runs.map(|message| {
             let options = message.options();
@@ -162,6 +172,7 @@ impl Machine {
                 + usize::from(message.chosen_id().is_some()) * bound::MOVE
                 + usize::from(options.replace) * (2 * bound::MOVE + MAX_NAME_BYTES)
                 + usize::from(options.bundle.is_some()) * MEMBER_BYTES
+                + options.dedupe_key.as_deref().map_or(0, mark_bound)
         });
         bounds.sum()
     }
@@ -242,7 +253,13 @@ impl Machine {
             }
             self.free_id(cx, slot);
         }
-        self.queue_mut(queue).activity().sent += 1;
+        let dedupe_key = message.options().dedupe_key.as_deref();
+        if let Some(mark) = dedupe_key.and_then(|key| self.mark_of(queue, key, commit, cx.now)) {
+            return repeat_of(self.first_sent_with(mark).expect("only a mark has such an id"));
+        }
+        let target = self.queue_mut(queue);
+        target.activity().sent += 1;
+        let Settings { delay: queue_delay, ttl: queue_ttl, .. } = target.settings;
         let slot = self.entries.vacant();
         let (id, text) = match &message.parts().id {
             Some(id) => (Id::Chosen(id), id.clone()),
@@ -257,13 +274,16 @@ impl Machine {
         let replaced = old.map(|old| self.replace(cx, old, message, &text));
         let since = replaced.as_ref().map_or(cx.now, |replaced| replaced.since);
         let due = match message.parts().due {
-            None => cx.now,
+            None => cx.now + queue_delay,
             Some(Due::After(delay)) => cx.now + delay,
             Some(Due::At(time)) => time,
         };
         let due = message.options().max_delay.map_or(due, |most| due.min(since + most)).max(cx.now);
         let mut status = self.first_status(cx, queue, message, due, replaced);
-        status.expires_at = message.parts().ttl.map(|ttl| cx.now + ttl);
+        status.expiry = match message.parts().ttl {
+            Some(ttl) => Some(Expiry { at: cx.now + ttl, from: None }),
+            None => expiry_under(queue_ttl, cx.now, due),
+        };
         let (mut member, mut links) = (None, None);
         if let Some(options) = &message.parts().options {
             let sending = Sending { ticket: status.ticket, due, since };
@@ -289,6 +309,9 @@ impl Machine {
             is_copy: false,
         };
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
+        if let (Some(key), Id::Generated(identity)) = (dedupe_key, id) {
+            self.mark(cx, queue, key, identity);
+        }
         SentFields { id: text, state, duplicate: false, replaced: old.is_some() }.build()
     }
 
@@ -350,6 +373,7 @@ impl Machine {
             backoff: options.backoff,
             follower: follower.map(Box::new),
             replaceable: subject.map(|subject| Replaceable { subject, since }),
+            first_sent: None,
         }
         .shared()
     }

@@ -41,6 +41,13 @@ impl Machine {
         self.links.get(slot)?.timeout
     }
 
+    /// Returns a message's status with nothing left out but its error, to write it again as it is.
+    pub(crate) fn whole_status(&self, slot: Slot) -> Status<'static> {
+        let entry = &self.entries[slot];
+        let lease = entry.last_lease().cloned();
+        Status { flags: entry.flags, wait: self.waits.get(slot), lease, ..entry.status() }
+    }
+
     /// Sends a message to the back of the queue, now or when it falls due.
     pub(crate) fn enqueue(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
         let ticket = self.take_ticket();
@@ -50,7 +57,7 @@ impl Machine {
     /// Makes a message ready, or scheduled until `due`, or dead if its `ttl` is over. It keeps its
     /// position in the queue (`status.ticket`), unless its key holds it back.
     pub(crate) fn wait(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
-        if status.expires_at.is_some_and(|expiry| expiry <= cx.now) {
+        if status.expiry.is_some_and(|expiry| expiry.at <= cx.now) {
             return self.expire(cx, slot, status);
         }
         let state = waiting_state(due, cx.now);

@@ -6,7 +6,7 @@
 
 use millpond_core::check::MAX_BATCH;
 use millpond_core::internal::*;
-use millpond_core::{Result, State, Timestamp};
+use millpond_core::{Limit, Result, State, Timestamp};
 
 use super::memory::keys::KeyLine;
 use super::memory::queue::QueueState;
@@ -49,6 +49,9 @@ impl Machine {
     /// Returns when the message at `place` can be offered, if nothing changes but the time.
     fn turn_at(&self, queue: &QueueState, arrival: Arrival, place: u64) -> Timestamp {
         let offered = arrival.line.map_or(0, |line| line.offered - u32::from(arrival.was_offered));
+        if Limit::Finite(offered.into()) >= queue.settings.key_share {
+            return Timestamp::NEVER;
+        }
         if let (Some(line), Some(limit)) = (arrival.line, queue.settings.key_concurrency.finite()) {
             let busy = offered + line.leased - u32::from(arrival.was_leased);
             if u64::from(busy) >= limit || !line.is_within(place, limit) {
@@ -65,6 +68,17 @@ impl Machine {
             let line = &queue.keys[key];
             waits_for_key(queue, line, place) || self.key_rate_opens_at(queue, &line.name, 1) > now
         })
+    }
+
+    /// Returns the held message that comes right after the one in `slot` in its key's line, if the
+    /// queue lets a receive take runs of a key's messages.
+    pub(crate) fn next_in_run(&self, queue: &QueueState, slot: Slot) -> Option<Slot> {
+        let (key, place) = self.entries[slot].place_in_line()?;
+        let line = &queue.keys[key];
+        let (next_place, next) = line.held.first()?;
+        let is_next = line.active.iter_from(place + 1).next().is_none_or(|(at, _)| at > next_place);
+        let limits = (queue.settings.key_concurrency, queue.settings.key_rate);
+        (is_next && limits == (1.into(), Limit::Unlimited)).then_some(next)
     }
 
     /// Holds a message that has lost its turn, and with it those on offer behind it in its line. It

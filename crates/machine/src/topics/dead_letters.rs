@@ -11,6 +11,7 @@ use super::group::{GroupKey, group_record};
 use crate::journal::Purpose;
 use crate::journal::numbers::{Id, Identity};
 use crate::journal::record::{Content, Overrides, Record, Status, bound};
+use crate::queues::ttl::expiry_under;
 use crate::{Context, Machine, STEP};
 
 impl Machine {
@@ -112,8 +113,9 @@ impl Machine {
         let slot = self.entries.vacant();
         self.queue_mut(queue).activity().sent += 1;
         self.next_id += 1;
-        let status =
-            Status { error: Some(error), ..Status::new(State::Ready, cx.now, self.take_ticket()) };
+        let mut status = Status::new(State::Ready, cx.now, self.take_ticket());
+        status.error = Some(error);
+        status.expiry = expiry_under(self.queues[&queue].settings.ttl, cx.now, cx.now);
         let record = Record::Stored {
             slot,
             queue,

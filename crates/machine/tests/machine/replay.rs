@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
+use millpond_core::internal::*;
 use millpond_core::*;
-use millpond_machine::{BundleWalk, Record, Sweep};
+use millpond_machine::{BundleWalk, Record, Slot, Sweep};
 use millpond_schema::NewSchema;
 
 use crate::pond::{Pond, secs};
@@ -104,7 +105,8 @@ fn some_json(random: &mut fastrand::Rng) -> Option<Json> {
 
 fn with_an_option(message: NewMessage, random: &mut fastrand::Rng) -> NewMessage {
     let bundle = random.choice(bundles()).unwrap();
-    match random.u8(..12) {
+    match random.u8(..13) {
+        12 => message.dedupe_key(chosen_id(random.u8(..8))),
         0..5 => message.bundle(bundle),
         5..7 => message.after(bundle),
         7 => message.after(bundle).after_any(),
@@ -153,7 +155,9 @@ fn act(
             pond.commit((0..3).fold(Commit::new(), add))?;
         }
         30..50 => {
-            let jobs = pond.receive_from(queue, Receive::new().max(3).worker("w".repeat(256)))?;
+            let batching = random.choice([Batching::SuspectsAlone, Batching::Runs]).unwrap();
+            let request = Receive::new().max(3).worker("w".repeat(256)).batching(batching);
+            let jobs = pond.receive_from(queue, request)?;
             leased.extend(jobs.into_iter().map(|job| (queue, job)));
         }
         50..85 if !leased.is_empty() => {
@@ -195,11 +199,18 @@ fn act(
                 .keep_dead(secs(random.u64(..100)))
                 .dedupe_window(secs(random.u64(..60)))
                 .key_concurrency(random.u64(1..3))
-                .key_rate(Rate::new(random.u64(1..30), secs(20)))
+                .key_rate(
+                    [Rate::new(random.u64(1..30), secs(20)).into(), Limit::Unlimited]
+                        [random.usize(..2)],
+                )
+                .key_share(random.u64(1..3))
+                .delay(secs(random.u64(..2)))
+                .ttl(random.choice([secs(40).into(), secs(400).into(), Limit::Unlimited]).unwrap())
                 .rate(Rate::new(30, secs(9)))
                 .lease(secs(10))
                 .max_attempts(3);
             pond.run(|machine, cx| machine.configure(cx, queue, &change))?;
+            pond.run(|machine, cx| machine.apply_ttl(cx, queue, Slot(0)))?;
         }
         89..92 => drop(pond.run(|machine, cx| machine.set_paused(cx, queue, random.u8(..4) == 0))?),
         92..95 => {

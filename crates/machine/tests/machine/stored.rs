@@ -26,7 +26,8 @@ fn settings_of_version_1_are_read_unchecked_and_written_again_whole() {
         "schema":"a@b@","labels":{"":"é","b":""}}"#;
     let old = [b"\x01\x07\x01q\x00", json.as_bytes()].concat();
     // A queue of version 1 goes on forgetting its finished jobs, though a new one keeps the latest.
-    let later = r#"{"keep_last":0,"keep_results":"1d","dead_letter_queue":null,"#;
+    let later = r#"{"keep_last":0,"keep_results":"1d","dead_letter_queue":null,
+        "delay":"0s","ttl":null,"key_share":null,"#;
     let expected: serde_json::Value = json.replacen('{', later, 1).parse().unwrap();
     assert_eq!(serde_json::json!(settings_in(&old)), expected);
 

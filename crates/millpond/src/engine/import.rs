@@ -117,9 +117,12 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
             let mut settings = *settings;
             if let Some(queue) = if_found(engine.perform(ShowQueue::new(&name)).await)? {
                 let has_finished = engine.perform(CountFinished::new(&name)).await? != [0, 0];
-                let has_dead = queue.counts.dead > 0;
-                settings =
-                    export::sparing_messages(settings, &queue.settings, has_dead, has_finished)?;
+                settings = export::sparing_messages(
+                    settings,
+                    &queue.settings,
+                    queue.counts,
+                    has_finished,
+                )?;
             }
             if engine.perform(ConfigureQueue::new(&name, settings)).await?.paused != paused {
                 match paused {

@@ -6,7 +6,7 @@ use millpond_core::operations::{Perform, ShowMessage, ShowSchedule, ShowSettings
 use millpond_schema::Checks;
 
 use super::{blocking, checking, stage};
-use crate::{Commit, ErrorCode, Filter, Message, NewSchedule, Page, Result};
+use crate::{Commit, ErrorCode, Filter, Message, NewSchedule, Page, Queue, Result, SettingsChange};
 
 /// Lists the message that `filter` names by its id, if it meets the rest of the filter.
 pub async fn list_by_id<E>(engine: &E, queue: &str, filter: Filter) -> Result<Page<Message>>
@@ -31,6 +31,12 @@ where
             && last_error.contains(error.as_deref().unwrap_or_default())
     };
     Ok(Page::new(found.into_iter().filter(is_wanted).collect(), None))
+}
+
+/// Returns whether `queue`, as `change` has left it, may have messages that need its `ttl`. That goes
+/// even for a `ttl` that is as it was, so that repeating a change which was cut short finishes it.
+pub fn needs_new_ttls(queue: &Queue, change: &SettingsChange) -> bool {
+    change.has_ttl() && queue.counts.scheduled + queue.counts.ready + queue.counts.leased > 0
 }
 
 /// Refuses a schedule that would never run. One that is already stored with the same timing passes,

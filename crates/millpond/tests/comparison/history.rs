@@ -13,6 +13,9 @@ pub const TICK: Duration = Duration::from_millis(100);
 /// The steps at the end of each history, which read all that is left and then delete it.
 pub const LAST_STEPS: usize = 7;
 
+/// The first seed whose history `has_protocol_rules`.
+pub const FIRST_WITH_PROTOCOL_RULES: u64 = 100_000;
+
 /// A call in words, and its answer.
 pub type Step = (String, String);
 
@@ -47,6 +50,9 @@ pub struct History {
     has_rare_calls: bool,
     /// Whether the history also has bundles, results, replacing and dead-letter queues.
     pub has_ties: bool,
+    /// Whether the history also has a queue's `delay`, `ttl` and `key_share`, deduplication keys, and
+    /// the receives that only a server's protocols make.
+    pub has_protocol_rules: bool,
     /// The ids and receipts that the engine has made up, in the order in which they were first
     /// seen.
     made_up: Vec<String>,
@@ -78,6 +84,7 @@ impl History {
             on_topic: [0, 0, 0, 85][random.usize(..4)],
             has_rare_calls: seed % 5 == 1,
             has_ties: seed % 3 == 2,
+            has_protocol_rules: seed >= FIRST_WITH_PROTOCOL_RULES,
             made_up: Vec::new(),
             has_begun: false,
             random,

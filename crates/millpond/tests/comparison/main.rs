@@ -19,7 +19,7 @@ use std::time::Duration;
 use millpond::{Options, SettingsChange};
 
 use embedded::Embedded;
-use history::{History, TICK, ticks};
+use history::{FIRST_WITH_PROTOCOL_RULES, History, TICK, ticks};
 use postgres::Postgres;
 
 const DEFAULT_SEEDS: Range<u64> = 0..200;
@@ -110,7 +110,8 @@ fn with_postgres<T>(test: impl AsyncFnOnce(&mut Postgres) -> T) -> T {
 
 #[test]
 fn the_engines_give_the_same_answers() {
-    let usual = DEFAULT_SEEDS.chain(RARE_SEEDS).collect();
+    let usual =
+        DEFAULT_SEEDS.chain(RARE_SEEDS).chain((FIRST_WITH_PROTOCOL_RULES..).take(80)).collect();
     let seeds: Vec<u64> = std::env::var("SEEDS").map_or(usual, |given| {
         let (first, end) = given.split_once("..").expect("write SEEDS like 0..200");
         (first.parse().unwrap()..end.parse().unwrap()).collect()

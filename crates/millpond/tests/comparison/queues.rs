@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use millpond::internals::*;
 use millpond::*;
-use millpond_core::Settlement;
 use millpond_core::moving::{Destination, Moved};
 use millpond_core::operations::MoveDead;
+use millpond_core::{Batching, Settlement};
 
 use crate::history::{History, Step, TICK, said};
 
@@ -83,6 +83,15 @@ impl History {
                 _ => change.key_rate(rate),
             };
         }
+        if self.has_protocol_rules {
+            change = match self.random.u8(..6) {
+                0 => change.delay(self.length(0..=2)),
+                1 | 2 => change.ttl(self.length_limit(2..=12)),
+                3 => change.key_share(self.pick(&[1.into(), 2.into(), Limit::Unlimited])),
+                4 => change.key_share(self.random.u64(1..3)).key_concurrency(Limit::Unlimited),
+                _ => change,
+            };
+        }
         let call = format!("configure {queue} {}", serde_json::json!(change));
         said(call, self.broker.configure(&queue, change).await)
     }
@@ -103,6 +112,9 @@ impl History {
                 _ => message.lease(self.length_limit(1..=4)),
             };
         }
+        if self.has_protocol_rules && message.chosen_id().is_none() && self.one_in(4) {
+            return message.dedupe_key(self.pick(&["d", "e"]));
+        }
         if self.has_ties { self.tie(message) } else { message }
     }
 
@@ -110,6 +122,9 @@ impl History {
     async fn commit(&mut self, queue: String) -> Step {
         let messages: Vec<_> = (0..self.random.u8(1..4)).map(|_| self.message()).collect();
         let mut commit = Commit::new().send_batch(&queue, messages);
+        if self.has_protocol_rules && self.one_in(2) {
+            commit = commit.needing_queues();
+        }
         if let Some((from, receipts)) =
             self.some_of(&self.receipts.clone()).filter(|_| self.one_in(4))
         {
@@ -175,6 +190,12 @@ impl History {
         let mut request = Receive::new().max(self.pick(&[1, 1, 2, 5]));
         if self.one_in(4) {
             request = request.lease(self.length_limit(1..=4)).worker("w");
+        }
+        if self.has_protocol_rules {
+            request = request.batching(self.pick(&[Batching::Mixed, Batching::Runs]));
+            if self.one_in(8) {
+                request = request.lease_even_zero(Duration::ZERO);
+            }
         }
         let call = format!("receive {queue} {request:?}");
         let answer = self.broker.receive(&queue, request).await;

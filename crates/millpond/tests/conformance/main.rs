@@ -4,11 +4,14 @@
 //! has not happened yet unless it is an hour away. A test can set the broker's clock wrong, but not
 //! stop it, so exact times are tested in `millpond-core`.
 
+mod batching;
 mod bundles;
 mod capped;
 mod catalog;
 mod clocks;
+mod creating;
 mod dead_letters;
+mod dedupe_keys;
 mod errors;
 mod exchanges;
 mod fixture;
@@ -21,6 +24,7 @@ mod leases;
 mod limits;
 mod moving;
 mod operating;
+mod queue_times;
 mod replacing;
 mod replies;
 mod sending;

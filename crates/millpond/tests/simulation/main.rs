@@ -5,6 +5,7 @@
 mod body;
 mod clock;
 mod dead_letters;
+mod deduped;
 mod event_times;
 mod flow_audit;
 mod flow_calls;

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use millpond::internals::*;
 use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
 
-use crate::{flows, kept, latest, moves, overlaps, results, settings, topics, upgrade};
+use crate::{deduped, flows, kept, latest, moves, overlaps, results, settings, topics, upgrade};
 
 pub const PLAIN: &str = "plain";
 pub const KEYED: &str = "keyed";
@@ -39,7 +39,7 @@ pub struct Plan {
     /// The chance that something else runs at a point where another thread could get in.
     pub interludes: f64,
     /// A factor for the weight of each kind of call.
-    pub call_factors: [u32; 40],
+    pub call_factors: [u32; 43],
     /// The weight with which each of the engine's threads is picked to run.
     pub thread_weights: [u32; 5],
 }
@@ -98,7 +98,7 @@ impl Plan {
                     &topics::NAMES,
                     &flows::QUEUES,
                     &[latest::QUEUE, overlaps::NAME, results::QUEUE],
-                    &[moves::FROM, moves::TO],
+                    &[moves::FROM, moves::TO, deduped::QUEUE],
                     &[kept::QUEUE, settings::TICKS, settings::HOURS, upgrade::NEW_QUEUE],
                 ]
                 .concat(),

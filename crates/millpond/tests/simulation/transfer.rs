@@ -79,6 +79,7 @@ async fn import_jobs(Client { world, broker }: Client) {
         created_at: world.now(),
         time: None,
         expires_at: None,
+        ttl_from: None,
         last_error: None,
         lease: None,
     };

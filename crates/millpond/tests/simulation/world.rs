@@ -17,6 +17,7 @@ use millpond_log::disk::{Fault, UnreliableDisk};
 use tokio::time::Instant;
 
 use crate::clock::Clock;
+use crate::deduped::{self, Deduped};
 use crate::flows::Flows;
 use crate::jobs::Jobs;
 use crate::kept::{self, Kept};
@@ -36,7 +37,7 @@ const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
 /// The counters that the default seeds must each raise to 100, to show that they reach these cases.
-pub const MUST_REACH: [&str; 48] = [
+pub const MUST_REACH: [&str; 51] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -65,6 +66,9 @@ pub const MUST_REACH: [&str; 48] = [
     "late settlements",
     "suspects",
     "moves",
+    "deduplication keys checked",
+    "runs checked",
+    "changed ttls checked",
     "sleepers checked",
     "exports",
     "imports",
@@ -114,6 +118,7 @@ pub struct World {
     pub jobs: RefCell<Jobs>,
     pub kept: RefCell<Kept>,
     pub moves: RefCell<Moves>,
+    pub deduped: RefCell<Deduped>,
     pub flows: RefCell<Flows>,
     pub results: RefCell<Results>,
     pub latest: RefCell<Latest>,
@@ -185,6 +190,7 @@ impl World {
             jobs: Default::default(),
             kept: Default::default(),
             moves: Default::default(),
+            deduped: Default::default(),
             flows: Default::default(),
             results: Default::default(),
             latest: Default::default(),
@@ -341,6 +347,7 @@ impl World {
             queues::audit(&client);
             kept::audit(&client);
             moves::audit(&client);
+            deduped::audit(&client);
             flow_audit::audit(&client);
             results::audit(&client);
             latest::audit(&client);
@@ -428,6 +435,7 @@ impl World {
             if !is_all_synced {
                 self.kept.borrow_mut().forget_unsynced();
                 self.moves.take();
+                self.deduped.take();
                 self.flows.borrow_mut().forget_unsynced();
                 self.results.borrow_mut().forget_unsynced();
                 self.latest.borrow_mut().forget_unsynced();
@@ -480,6 +488,7 @@ impl World {
             results::CALLS,
             latest::CALLS,
             overlaps::CALLS,
+            deduped::CALLS,
         ]
         .concat();
         assert!(calls.len() <= self.plan.call_factors.len(), "each call needs a factor");

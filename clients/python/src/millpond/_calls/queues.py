@@ -24,6 +24,8 @@ class QueueSettings(TypedDict, total=False):
 
     lease: Duration
     timeout: Duration
+    delay: Duration
+    ttl: Duration
     max_attempts: Limit
     backoff: tuple[Duration, Duration]
     dedupe_window: Duration
@@ -35,6 +37,7 @@ class QueueSettings(TypedDict, total=False):
     max_messages: Limit
     concurrency: Limit
     key_concurrency: Limit
+    key_share: Limit
     rate: Mapping[str, object] | Literal["none"]
     key_rate: Mapping[str, object] | Literal["none"]
     schema: str | None

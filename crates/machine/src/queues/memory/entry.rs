@@ -8,7 +8,7 @@ use millpond_core::{Limit, State, Timestamp};
 
 use super::index::SortKey;
 use crate::journal::numbers::{IdPrefix, Identity, QueueNumber, Slot, TICKET_BYTES};
-use crate::journal::record::{Flags, Lease, Location, Overrides, Status};
+use crate::journal::record::{Expiry, Flags, Lease, Location, Overrides, Status};
 
 /// One message of a queue, without its body, headers and error, which stay in the journal.
 pub struct Entry {
@@ -45,7 +45,7 @@ struct Extra {
     overrides: Overrides,
     key: Option<KeySlot>,
     place: Option<u64>,
-    expires_at: Option<Timestamp>,
+    expiry: Option<Expiry>,
     lease: Option<Arc<Lease>>,
     more_attempts: u32,
 }
@@ -183,7 +183,12 @@ impl Entry {
 
     #[inline]
     pub fn expires_at(&self) -> Option<Timestamp> {
-        self.extra.as_ref()?.expires_at
+        Some(self.expiry()?.at)
+    }
+
+    #[inline]
+    pub fn expiry(&self) -> Option<Expiry> {
+        self.extra.as_ref()?.expiry
     }
 
     /// Returns the lease of the attempt that is running.
@@ -221,7 +226,7 @@ impl Entry {
             ticket: self.ticket(),
             attempts: self.attempts(),
             place: self.place_in_line().map(|(_, place)| place),
-            expires_at: self.expires_at(),
+            expiry: self.expiry(),
             wait: None,
             lease: None,
             error: None,
@@ -239,7 +244,7 @@ impl Entry {
 
     #[inline]
     pub fn set_status(&mut self, status: Status, last: &mut LastExtra) {
-        let Status { state, flags, time, ticket, attempts, place, expires_at, lease, .. } = status;
+        let Status { state, flags, time, ticket, attempts, place, expiry, lease, .. } = status;
         let keeps_lease = lease.is_none() && flags.has(Flags::CAN_BE_LATE);
         self.state = state;
         self.flags = flags;
@@ -247,23 +252,23 @@ impl Entry {
         self.ticket.copy_from_slice(&ticket.to_le_bytes()[..TICKET_BYTES]);
         self.attempts = attempts.try_into().unwrap_or(u8::MAX);
         let more_attempts = attempts - u32::from(self.attempts);
-        let needs_extra = expires_at.is_some() || lease.is_some() || more_attempts > 0;
+        let needs_extra = expiry.is_some() || lease.is_some() || more_attempts > 0;
         if self.is_remembered() {
             self.extra = None;
         } else if let Some(extra) = &mut self.extra {
             // A batch that is acked goes on sharing its lease.
-            let rest = (place, expires_at, more_attempts);
-            if keeps_lease && (extra.place, extra.expires_at, extra.more_attempts) == rest {
+            let rest = (place, expiry, more_attempts);
+            if keeps_lease && (extra.place, extra.expiry, extra.more_attempts) == rest {
                 return;
             }
             let extra = Arc::make_mut(extra);
-            (extra.place, extra.expires_at, extra.more_attempts) = rest;
+            (extra.place, extra.expiry, extra.more_attempts) = rest;
             if !keeps_lease {
                 extra.lease = lease;
             }
             self.extra.take_if(|extra| !needs_extra && **extra == Extra::default());
         } else if needs_extra {
-            let extra = Extra { expires_at, lease, more_attempts, ..Extra::default() };
+            let extra = Extra { expiry, lease, more_attempts, ..Extra::default() };
             self.extra = Some(last.share(extra));
         }
     }

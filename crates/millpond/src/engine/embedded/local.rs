@@ -4,19 +4,40 @@ use std::borrow::Cow;
 use std::time::Instant;
 
 use async_trait::async_trait;
+use millpond_core::Amendment;
 use millpond_core::extension::Extended;
 use millpond_core::moving::Moved;
 use millpond_core::operations::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
-use super::Embedded;
 use super::bodies::Bodies;
+use super::{Embedded, sweeps};
 use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
 impl Perform<ShowSettings> for Embedded {
     async fn perform(&self, ShowSettings { ref queue }: ShowSettings) -> Result<Settings> {
         Ok(self.perform(ShowQueue::new(queue)).await?.settings)
+    }
+}
+
+#[async_trait]
+impl Perform<CreateQueue> for Embedded {
+    async fn perform(&self, CreateQueue { ref queue, change }: CreateQueue) -> Result<bool> {
+        let created =
+            self.shared().call(|machine, cx| machine.configure_if(cx, queue, None, &change));
+        Ok(created.await?.is_some())
+    }
+}
+
+#[async_trait]
+impl Perform<AmendQueue> for Embedded {
+    async fn perform(&self, AmendQueue { ref queue, amendment }: AmendQueue) -> Result<bool> {
+        let Amendment { seen, change } = &amendment;
+        let changed =
+            self.shared().call(|machine, cx| machine.configure_if(cx, queue, Some(seen), change));
+        let Some(queue) = changed.await? else { return Ok(false) };
+        sweeps::apply_ttl(self.shared(), queue, change).await.map(|_| true)
     }
 }
 

@@ -57,7 +57,8 @@ impl Perform<ResumeQueue> for Embedded {
 #[async_trait]
 impl Perform<ConfigureQueue> for Embedded {
     async fn perform(&self, ConfigureQueue { ref queue, change }: ConfigureQueue) -> Result<Queue> {
-        self.shared().call(|machine, cx| machine.configure(cx, queue, &change)).await
+        let queue = self.shared().call(|machine, cx| machine.configure(cx, queue, &change)).await?;
+        sweeps::apply_ttl(self.shared(), queue, &change).await
     }
 }
 

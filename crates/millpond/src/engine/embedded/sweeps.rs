@@ -8,13 +8,14 @@ use std::sync::Arc;
 use millpond_core::cause::cause_of;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::internal::*;
-use millpond_machine::{DeadLetter, Listing, Records, Sweep};
+use millpond_machine::{DeadLetter, Listing, Records, Slot, Sweep};
 use tokio::task::yield_now;
 
 use super::blocking;
 use super::bodies::Bodies;
 use super::shared::Shared;
-use crate::{ErrorCount, Filter, Message, Page, Purge, Redrive, Result};
+use crate::engine::shared_rules::needs_new_ttls;
+use crate::{ErrorCount, Filter, Message, Page, Purge, Queue, Redrive, Result, SettingsChange};
 
 pub async fn purge(shared: &Shared, queue: &str, which: &Purge) -> Result<u64> {
     let mut sweep = Sweep::default();
@@ -26,6 +27,21 @@ pub async fn purge(shared: &Shared, queue: &str, which: &Purge) -> Result<u64> {
         yield_now().await;
     }
     shared.durably(|_| Ok(count)).await
+}
+
+/// Passes a `ttl` that `change` has given on to the messages of `queue`, and returns the queue as it is
+/// then.
+pub async fn apply_ttl(shared: &Shared, queue: Queue, change: &SettingsChange) -> Result<Queue> {
+    if !needs_new_ttls(&queue, change) {
+        return Ok(queue);
+    }
+    let mut next = Some(Slot(0));
+    while let Some(first) = next {
+        next = shared
+            .locked(|state| state.run(|machine, cx| machine.apply_ttl(cx, &queue.name, first)))?;
+        yield_now().await;
+    }
+    shared.call(|machine, cx| machine.queue(cx, &queue.name)).await
 }
 
 pub async fn redrive(shared: &Shared, queue: &str, which: &Redrive) -> Result<u64> {

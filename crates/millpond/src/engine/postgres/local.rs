@@ -28,6 +28,20 @@ impl Perform<ShowSettings> for Postgres {
 }
 
 #[async_trait]
+impl Perform<CreateQueue> for Postgres {
+    async fn perform(&self, CreateQueue { ref queue, change }: CreateQueue) -> Result<bool> {
+        self.configure_if(queue, None, &change).await
+    }
+}
+
+#[async_trait]
+impl Perform<AmendQueue> for Postgres {
+    async fn perform(&self, AmendQueue { ref queue, amendment }: AmendQueue) -> Result<bool> {
+        self.configure_if(queue, Some(&amendment.seen), &amendment.change).await
+    }
+}
+
+#[async_trait]
 impl Perform<CountFinished> for Postgres {
     async fn perform(&self, CountFinished { ref queue }: CountFinished) -> Result<[u64; 2]> {
         let rows =
@@ -76,7 +90,7 @@ impl Perform<MoveDead> for Postgres {
         // statement, which undoes the purge. Moves in opposite directions can deadlock, and the
         // pool then runs the loser again.
         let sql = format!(
-            "select case when millpond._call_purge_dead($1, $27, $28, true)
+            "select case when millpond._call_purge_dead($1, $28, $29, true)
              then (select millpond._call_require_new(duplicate) from ({COMMIT}) sent) else false end"
         );
         let database = &self.database;

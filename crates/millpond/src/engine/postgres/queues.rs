@@ -12,7 +12,9 @@ use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
 use super::statement::{Parameters, value};
 use crate::engine::{import, shared_rules};
-use crate::{Error, ErrorCount, Message, Page, Purge, Queue, Redrive, Result};
+use crate::{
+    Error, ErrorCount, Message, Page, Purge, Queue, Redrive, Result, Settings, SettingsChange,
+};
 
 /// The states of a listing, in its order.
 const LISTED: [&str; 7] = ["ready", "held", "leased", "scheduled", "dead", "done", "canceled"];
@@ -26,19 +28,62 @@ impl Postgres {
         change: impl Fn(&mut QueueRow) -> Result<()>,
     ) -> Result<Queue> {
         loop {
-            let rows = self.run("select millpond._call_settings($1)", &[&queue]).await?;
-            let old: QueueRow = stored(value(&rows)?)?;
-            let mut new = old.clone();
-            change(&mut new)?;
-            let sql = "select millpond._call_configure($1, $2, $3, $4)";
-            let rows = self
-                .run_long(sql, &[LOCK_TIMEOUT, &queue, &old.revision, &new.patch_over(&old)])
-                .await?;
-            if let Some(json) = value(&rows)? {
-                self.database.waiters.wake_queue(queue);
-                return queue_from(json);
+            if let Some(queue) = self.write_over(self.row_of(queue).await?, &change).await? {
+                return Ok(queue);
             }
         }
+    }
+
+    async fn row_of(&self, queue: &str) -> Result<QueueRow> {
+        stored(value(&self.run("select millpond._call_settings($1)", &[&queue]).await?)?)
+    }
+
+    /// Writes what `change` does to a queue's row. Returns `None` if the row is no longer `old`.
+    async fn write_over(
+        &self,
+        old: QueueRow,
+        change: impl Fn(&mut QueueRow) -> Result<()>,
+    ) -> Result<Option<Queue>> {
+        let mut new = old.clone();
+        change(&mut new)?;
+        let sql = "select millpond._call_configure($1, $2, $3, $4)";
+        let rows = self
+            .run_long(sql, &[LOCK_TIMEOUT, &old.name, &old.revision, &new.patch_over(&old)])
+            .await?;
+        self.database.waiters.wake_queue(&old.name);
+        value::<Option<_>>(&rows)?.map(queue_from).transpose()
+    }
+
+    /// Configures a queue only if its settings are as `seen`, which is `None` for a queue that does
+    /// not exist. Returns whether it did.
+    pub(super) async fn configure_if(
+        &self,
+        queue: &str,
+        seen: Option<&Settings>,
+        change: &SettingsChange,
+    ) -> Result<bool> {
+        loop {
+            let old = self.row_of(queue).await?;
+            if old.exists().then(|| old.settings()).transpose()?.as_ref() != seen {
+                return Ok(false);
+            } else if let Some(queue) = self.write_over(old, |row| row.change(change)).await? {
+                return self.apply_ttl(queue, change).await.map(|_| true);
+            }
+        }
+    }
+
+    /// Passes a `ttl` that `change` has given on to the messages of `queue`, and returns the queue as
+    /// it is then.
+    async fn apply_ttl(&self, queue: Queue, change: &SettingsChange) -> Result<Queue> {
+        if !shared_rules::needs_new_ttls(&queue, change) {
+            return Ok(queue);
+        }
+        let name = &queue.name;
+        for step in self.run_long("select millpond._call_find_old_ttls($1)", &[name]).await? {
+            let sql = "select millpond._call_apply_ttl($1, $2, $3)";
+            self.run_long(sql, &[LOCK_TIMEOUT, name, &step.get::<_, &str>(0)]).await?;
+        }
+        self.perform(ShowQueue::new(name)).await
     }
 
     /// Runs a statement that returns how many messages it changed. Then wakes the queue's waiters,
@@ -139,7 +184,7 @@ impl Perform<ResumeQueue> for Postgres {
 #[async_trait]
 impl Perform<ConfigureQueue> for Postgres {
     async fn perform(&self, ConfigureQueue { ref queue, change }: ConfigureQueue) -> Result<Queue> {
-        self.update(queue, |row| row.change(&change)).await
+        self.apply_ttl(self.update(queue, |row| row.change(&change)).await?, &change).await
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond_core::Settlement;
 use millpond_core::internal::*;
+use millpond_core::{Batching, Settlement};
 use tokio_postgres::Row;
 
 use super::Database;
@@ -18,7 +18,7 @@ use super::waiters::Subject;
 use crate::engine::{IfLocked, Stop};
 use crate::{Delivery, Message, Receive, Result};
 
-const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8)";
+const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8, $9)";
 /// How long a receive keeps trying for a queue's gate, the lock for its keys and limits. If an
 /// application's transaction keeps the gate for longer, the receive gets nothing.
 const GATE_PATIENCE: Duration = Duration::from_secs(1);
@@ -74,6 +74,7 @@ pub struct ReceiveKey {
     lease: Option<i64>,
     lease_if_endless: Option<i64>,
     creates: bool,
+    batching: Batching,
 }
 
 impl Batch for Receiving {
@@ -91,7 +92,7 @@ impl Batch for Receiving {
 
     async fn run(
         database: &Arc<Database>,
-        ReceiveKey { queue, lease, lease_if_endless, creates }: &ReceiveKey,
+        ReceiveKey { queue, lease, lease_if_endless, creates, batching }: &ReceiveKey,
         requests: &[Receive],
         allowance: Allowance,
     ) -> Result<Vec<UnseenDeliveries>, Failure> {
@@ -103,6 +104,11 @@ impl Batch for Receiving {
         }
         let workers: Vec<_> =
             requests.iter().map(|request| request.parts().worker.as_deref()).collect();
+        let batching_name = match batching {
+            Batching::SuspectsAlone => "suspects_alone",
+            Batching::Mixed => "mixed",
+            Batching::Runs => "runs",
+        };
         let parameters = [
             LOCK_TIMEOUT as _,
             queue as _,
@@ -112,6 +118,7 @@ impl Batch for Receiving {
             lease_if_endless as _,
             &firsts as _,
             &workers as _,
+            &batching_name as _,
         ];
         // All receives of a queue need the same gate, so none would gain by running alone.
         let allowance = allowance.with_patience(GATE_PATIENCE);
@@ -129,7 +136,13 @@ impl Batch for Receiving {
             });
         }
         let deliveries: Vec<_> = rows.iter().map(delivery_from).collect::<Result<_>>()?;
-        if rows.len() as i64 == wanted || deliveries.iter().any(|job| job.is_suspect) {
+        let goes_alone = |job: &Delivery| job.is_suspect && *batching == Batching::SuspectsAlone;
+        // Under a `key_share`, a delivery with a key makes room for that key's next message.
+        let makes_room = |row: &Row| row.get::<_, Option<bool>>(29) == Some(true);
+        if rows.len() as i64 == wanted
+            || deliveries.iter().any(goes_alone)
+            || rows.iter().any(makes_room)
+        {
             // The queue may have more messages, so wake the next waiter.
             database.waiters.wake(&Subject::Queue(queue.clone()));
         }
@@ -140,8 +153,8 @@ impl Batch for Receiving {
         let shares = requests.iter().map(|request| {
             let mut share = Vec::from_iter(dealt.next());
             while share.len() < request.parts().max
-                && share.first().is_some_and(|(first, _)| !first.is_suspect)
-                && let Some(next) = dealt.next_if(|(next, _)| !next.is_suspect)
+                && share.first().is_some_and(|(first, _)| !goes_alone(first))
+                && let Some(next) = dealt.next_if(|(next, _)| !goes_alone(next))
             {
                 share.push(next);
             }
@@ -194,11 +207,13 @@ impl Database {
     ) -> Result<Vec<Delivery>> {
         let lease = overriding(request.parts().lease);
         let lease_if_endless = request.parts().lease_if_endless.map(millis);
+        let batching = request.parts().batching;
         let waiter = self.waiters.join(request.parts().wait, || Subject::Queue(queue.into()));
         // Waiting must not bring back a queue that was deleted meanwhile.
         let mut creates = request.parts().creates;
         loop {
-            let source = ReceiveKey { queue: queue.into(), lease, lease_if_endless, creates };
+            let source =
+                ReceiveKey { queue: queue.into(), lease, lease_if_endless, creates, batching };
             let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;
             let mut unseen = unseen.inspect_err(|_| waiter.pass_on())?;
             if unseen.schemas.iter().any(Option::is_some) {

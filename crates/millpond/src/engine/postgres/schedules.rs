@@ -260,8 +260,8 @@ impl Database {
             Vec<_>,
         ) = rows.collect();
         let sql = format!(
-            "select case when millpond._call_claim_runs($1, $27, $28) then
-             millpond._call_save_runs($27, $28, $29, $30, $31, $32, array(select id from ({COMMIT}) sent)) end"
+            "select case when millpond._call_claim_runs($1, $28, $29) then
+             millpond._call_save_runs($28, $29, $30, $31, $32, $33, array(select id from ({COMMIT}) sent)) end"
         );
         let more: &Parameters = &[&names, &revisions, &dues, &progresses, &nows, &places];
         let allowance =

@@ -55,8 +55,8 @@ macro_rules! files {
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
     "common", "tickets", "creating", "pins", "floors", "counts", "changes", "rewind", "rates", "limits",
-    "errors", "stories", "late", "receipts", "bundles", "circles", "following", "packs", "dead_letters",
-    "endings", "moves", "keeping", "timers", "storing", "commits", "joining", "receive", "settle",
+    "errors", "stories", "late", "receipts", "bundles", "circles", "following", "packs", "ttl", "dead_letters",
+    "endings", "moves", "keeping", "timers", "storing", "dedupe_keys", "commits", "joining", "receive", "settle",
     "locked", "queues", "reading", "bundle_calls", "capped", "catalog", "topics", "groups", "polling",
     "replies", "transfer", "arguments", "public", "vitals", "maintain", "migrating/seal"
 );

@@ -22,7 +22,7 @@ use crate::{Commit, NewMessage, Result, Sent};
 /// The statement that makes a commit. [`parameters`] returns its parameters.
 pub const COMMIT: &str = "select id, state, duplicate, replaced from millpond._call_commit(
     $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22,
-    $23, $24, $25, $26)";
+    $23, $24, $25, $26, $27)";
 /// The serial number that stands for a queue without a schema.
 const NO_SCHEMA: i64 = 0;
 
@@ -30,7 +30,7 @@ pub fn parameters<'a>(
     lock_timeout: &'a Option<i32>,
     schemas: &'a Vec<i64>,
     commit: &'a CommitColumns,
-) -> [&'a dyn Parameter; 26] {
+) -> [&'a dyn Parameter; 27] {
     let new = &commit.messages;
     #[rustfmt::skip]
     let all: [&dyn Parameter; _] = [
@@ -38,7 +38,7 @@ pub fn parameters<'a>(
         &new.bodies, &new.are_text, &new.ids, &new.keys, &new.content_types, &new.headers,
         &new.priorities, &new.delays, &new.dues, &new.ttls, &new.max_attempts, &new.leases,
         &commit.sources, &commit.receipts, &commit.actions, &commit.lengths, &commit.errors, &commit.are_dead,
-        &commit.is_late, &commit.dedupes_kept_ids, &commit.options, &commit.results,
+        &commit.is_late, &commit.dedupes_kept_ids, &commit.options, &commit.results, &commit.needs_queues,
     ];
     all
 }
@@ -66,7 +66,8 @@ pub fn name_message_at_fault(failure: Failure, messages: &[&NewMessage]) -> Fail
 pub struct Sending;
 
 impl Batch for Sending {
-    type Key = String;
+    /// The queue, and whether it has to exist.
+    type Key = (String, bool);
     type Call = Commit;
     type Answer = Vec<Sent>;
 
@@ -84,7 +85,7 @@ impl Batch for Sending {
 
     async fn run(
         database: &Arc<Database>,
-        _: &String,
+        _: &Self::Key,
         commits: &[Commit],
         allowance: Allowance,
     ) -> Result<Vec<Vec<Sent>>, Failure> {
@@ -106,14 +107,15 @@ pub struct KnownSchemas(Mutex<HashMap<String, (i64, Arc<Validator>)>>);
 impl Database {
     pub async fn commit(self: &Arc<Self>, commit: Commit) -> Result<Vec<Sent>> {
         if let Some(queue) = commit.only_target() {
-            return batcher::submit::<Sending>(self, queue.into(), commit).await;
+            let key = (queue.into(), commit.parts().needs_queues);
+            return batcher::submit::<Sending>(self, key, commit).await;
         }
         let allowance = Allowance::of(Sending::size(&commit));
         let commits = [commit];
         if let Some(token) = commits[0].given_idempotency_key() {
             return self.commit_once(&commits, token, allowance).await;
         }
-        Ok(Sending::run(self, &String::new(), &commits, allowance).await?.remove(0))
+        Ok(Sending::run(self, &Default::default(), &commits, allowance).await?.remove(0))
     }
 
     /// Makes a commit with an idempotency key, `token`. One statement commits and stores the
@@ -127,7 +129,7 @@ impl Database {
         let columns = CommitColumns::new(commits);
         let window = columns::millis(IDEMPOTENCY_WINDOW);
         let sql = format!(
-            "select millpond._call_remember($27, $28, (select json_agg(sent) from ({COMMIT}) sent), $29)"
+            "select millpond._call_remember($28, $29, (select json_agg(sent) from ({COMMIT}) sent), $30)"
         );
         let more: &Parameters = &[&token, &window, &commits[0].fingerprint()];
         let stored = self.store(commits, &columns, allowance, &sql, more).await;

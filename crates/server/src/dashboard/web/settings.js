@@ -30,10 +30,13 @@ const LABELS = { show: (value) => JSON.stringify(value), read: (text) => JSON.pa
 const SETTINGS = [
   ["lease", "time to finish an attempt, as 30s", PLAIN],
   ["timeout", "longest attempt, however extended", PLAIN],
+  ["delay", "wait of a new job", PLAIN],
+  ["ttl", "jobs that wait longer expire", PLAIN],
   ["max_attempts", "-1 is unlimited", PLAIN],
   ["backoff", "wait before a retry, as 1s to 1h", RANGE],
   ["concurrency", "most jobs leased at once", PLAIN],
   ["key_concurrency", "the same for each key", PLAIN],
+  ["key_share", "jobs that a key gets in each turn", PLAIN],
   ["rate", "most deliveries, as 100/1m", RATE],
   ["key_rate", "the same for each key", RATE],
   ["keep_finished", "how long done jobs stay", PLAIN],

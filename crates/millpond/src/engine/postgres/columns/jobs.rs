@@ -35,7 +35,7 @@ pub struct Extra {
 
 /// The options of a new message, as `joining.sql` takes them.
 #[derive(Serialize)]
-struct OptionsRow {
+struct OptionsRow<'a> {
     n: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     timeout: Option<i64>,
@@ -43,6 +43,8 @@ struct OptionsRow {
     replace: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     max_delay: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dedupe_key: Option<&'a str>,
     #[serde(flatten)]
     extra: Extra,
 }
@@ -54,6 +56,7 @@ pub fn options_json(options: &JobOptions, n: usize) -> String {
         timeout: overriding(options.timeout),
         replace: options.replace,
         max_delay: options.max_delay.map(millis),
+        dedupe_key: options.dedupe_key.as_deref(),
         extra: Extra::of(options),
     };
     serde_json::to_string(&row).expect("options have only text keys")

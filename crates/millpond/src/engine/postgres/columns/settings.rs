@@ -31,6 +31,11 @@ impl QueueRow {
             .build())
     }
 
+    /// Returns false for the row that a missing queue would be created with.
+    pub fn exists(&self) -> bool {
+        self.revision != -1
+    }
+
     pub fn change(&mut self, change: &SettingsChange) -> Result<()> {
         self.set_settings(change.applied_to(&self.settings()?)?);
         Ok(())

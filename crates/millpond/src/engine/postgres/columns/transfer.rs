@@ -22,6 +22,7 @@ struct StatusRow {
     created_at: i64,
     at: Option<i64>,
     expires_at: Option<i64>,
+    ttl_from: Option<i64>,
     last_error: Option<String>,
     leased_at: Option<i64>,
     lease_length: Option<i64>,
@@ -75,6 +76,7 @@ pub fn statuses(all: &[(NewMessage, ExportedStatus)]) -> String {
             created_at: number(status.created_at),
             at: status.time.or(lease.map(|_| Timestamp::NEVER)).map(number),
             expires_at: status.expires_at.map(number),
+            ttl_from: status.ttl_from.map(number),
             last_error: status.last_error.as_deref().map(storable),
             leased_at: lease.map(|lease| number(lease.at)),
             lease_length: lease.and_then(|lease| lease.length.0.finite()).map(millis),
@@ -148,6 +150,7 @@ pub fn message_line(
         created_at: time(row.created_at),
         time: row.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time),
         expires_at: row.expires_at.map(time),
+        ttl_from: row.ttl_from.map(time),
         last_error: row.last_error,
         lease: row
             .leased_at

@@ -125,6 +125,8 @@ pub struct CommitColumns<'a> {
     /// Whether an id is a duplicate for as long as its queue has any trace of it. Commits that
     /// differ in this never share a statement.
     pub dedupes_kept_ids: bool,
+    /// Whether the targets have to exist. Commits that differ in this never share a statement.
+    pub needs_queues: bool,
 }
 
 impl<'a> CommitColumns<'a> {
@@ -172,6 +174,7 @@ impl<'a> CommitColumns<'a> {
             results: column(&settlements, |((.., how), _)| Some(how.json()?.as_str())),
             is_late: commits.iter().any(|commit| commit.parts().is_late),
             dedupes_kept_ids: commits.iter().any(|commit| commit.parts().dedupes_kept_ids),
+            needs_queues: commits.iter().any(|commit| commit.parts().needs_queues),
         }
     }
 

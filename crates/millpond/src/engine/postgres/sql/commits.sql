@@ -44,7 +44,7 @@ create or replace function _call_commit(lock_timeout_ms integer, targets text[],
     all_headers text[], priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[],
     leases bigint[], sources text[], receipts text[], actions text[], lengths bigint[], errors text[],
     are_dead boolean[], is_late boolean default false, holds_kept_ids boolean default false,
-    option_texts text[] default null, results text[] default null)
+    option_texts text[] default null, results text[] default null, needs_queues boolean default false)
 returns table (id text, state text, duplicate boolean, replaced boolean) language plpgsql security definer as $$
 declare
     q queues;
@@ -130,7 +130,7 @@ begin
     for run in 1..cardinality(targets) loop
         last := run_ends[run];
         perform _allow(targets[run], (select max(octet_length(body)) from unnest(bodies[first:last]) body));
-        q := _queue(targets[run], true);
+        q := case when needs_queues then _existing(targets[run]) else _queue(targets[run], true) end;
         if lock_timeout_ms is not null then
             if q.schema is not null then
                 perform _require_checked(q, run_schemas[run]);

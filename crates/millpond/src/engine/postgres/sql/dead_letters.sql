@@ -6,14 +6,15 @@ create or replace function _add_dead_letter(q queues, target queues, now bigint,
     is_ready boolean) language plpgsql as $$
 begin
     insert into messages (queue_id, ticket, lane, at, wait_length, created_at, ready_at, identity, chosen_id, state,
-        priority, is_text, key, last_error, content_type, headers, body, story, progress, extra)
+        priority, is_text, key, last_error, content_type, headers, body, story, progress, expires_at, ttl_from, extra)
     values (target.id, nextval('tickets'), case when is_ready then _lane(job.priority) end,
         case when not is_ready then now end, 0, job.created_at, now,
         coalesce(_identity(new_id), (_id_prefix(now) || '0000')::uuid), new_id,
         case when is_ready then 'ready' else 'scheduled' end::state, job.priority, job.is_text, job.key,
         job.last_error, job.content_type,
         coalesce(nullif(left(job.headers, -1), '{') || ',', '{') || '"x-source-queue":' || to_json(q.name) || '}',
-        job.body, job.story, job.progress, case when job.extra ? 'bundle' then jsonb_strip_nulls(jsonb_build_object(
+        job.body, job.story, job.progress, _expiry_under(target, now), _ttl_from(target, now, now),
+        case when job.extra ? 'bundle' then jsonb_strip_nulls(jsonb_build_object(
             'bundle', job.extra -> 'bundle', 'position', job.extra -> 'position', 'dead_letter', true)) end)
     on conflict (identity, queue_id) where identity is not null do nothing
     returning coalesce(chosen_id, identity::text) into new_id;

@@ -1,7 +1,7 @@
 -- Storing jobs that have options: members and followers of bundles, and jobs that replace others.
 --
--- A job's options are a JSON object with any of `timeout`, `backoff`, `bundle`, `after`, `after_any`, `replace` and
--- `max_delay`. Its `n` is the job's place in the caller's order, if that is not the order of the array.
+-- A job's options are a JSON object with any of `timeout`, `backoff`, `bundle`, `after`, `after_any`, `replace`,
+-- `max_delay` and `dedupe_key`. Its `n` is the job's place in the caller's order, if that is not the order of the array.
 
 -- Gives each member its position and each follower its ticket, in the caller's order.
 create or replace function _number_jobs(all_options jsonb[]) returns jsonb[] language plpgsql as $$
@@ -52,6 +52,9 @@ begin
             and _holds_its_id(q, now, known, holds_kept_ids))
     limit 1;
     replaced := found;
+    if due is null then
+        delay := coalesce(delay, q.delay);
+    end if;
     -- If the clock has stepped back, `max_delay` counts from now.
     since := least(old.since, now);
     latest := _after(since, (options -> 'max_delay')::bigint);
@@ -111,9 +114,13 @@ begin
     if are_checked and exists (select from unnest(all_options) options where options ? 'replace') then
         perform _lock_among_brokers('replace', q.id);
     end if;
-    -- A job can replace one of the same call, so each that does is stored by itself, after those before it.
+    if exists (select from unnest(all_options) options where options ? 'dedupe_key') then
+        all_options := _dedupe(q, now, all_options);
+    end if;
+    -- A job can replace one of the same call, so each that does is stored by itself, after those before it. One that repeats
+    -- a deduplication key is left out.
     for next in
-        select n from unnest(all_options) with ordinality given(options, n) where options ? 'replace'
+        select n from unnest(all_options) with ordinality given(options, n) where options ?| '{replace,repeats}'
         union all select cardinality(bodies) + 1
     loop
         if next > first then
@@ -123,7 +130,9 @@ begin
                 all_max_attempts[first:next - 1], leases[first:next - 1], are_checked, holds_kept_ids,
                 all_options[first:next - 1]);
         end if;
-        if next <= cardinality(bodies) then
+        if all_options[next] ? 'repeats' then
+            return query select all_options[next] ->> 'repeats', 'done', true, false;
+        elsif next <= cardinality(bodies) then
             return query select * from _store_replacing(q, now, bodies[next], are_text[next], ids[next], keys[next],
                 content_types[next], all_headers[next], priorities[next], delays[next], dues[next], ttls[next],
                 all_max_attempts[next], leases[next], all_options[next], are_checked, holds_kept_ids);

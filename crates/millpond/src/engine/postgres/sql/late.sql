@@ -106,8 +106,8 @@ begin
             lapsed_token = null, has_lapsed = false, story = _story_without_lapse(messages)
         where ctid = m.row returning ctid into m.row;
         resumed := resumed || m.row;
-        -- Under a `key_rate`, a key has one ready message at a time, and this may have been it.
-        if m.key is not null and q.key_rate_limit is not null then
+        -- Under a `key_rate` or a `key_share`, a key's ready messages keep others held, and this may have been one.
+        if m.key is not null and coalesce(q.key_rate_limit, q.key_share) is not null then
             perform _recheck_keys(q, now, array[m.key]);
         end if;
         room := room - 1;

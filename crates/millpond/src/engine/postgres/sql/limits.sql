@@ -16,6 +16,10 @@ begin
     perform _lock('gate', q.id);
 end $$;
 
+-- Returns whether a queue has any setting that can make a message held.
+create or replace function _can_hold(q queues) returns boolean language sql immutable
+    return coalesce(q.key_concurrency, q.key_rate_limit, q.key_share) is not null;
+
 -- Records that this transaction has the queue's gate, and has read these settings since it took that.
 create or replace function _remember_gate(q queues) returns text language sql
     return set_config('millpond.gate', q.id || ' ' || q.revision, true);
@@ -189,7 +193,7 @@ begin
                 select coalesce(array_agg(place), '{}') places, count(lane) offered, count(lane) + count(token) busy from (
                     select place, lane, token from messages
                     where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
-                        and coalesce(q.key_concurrency, q.key_rate_limit) is not null
+                        and _can_hold(q)
                     order by place
                 ) line
             ) active, lateral (
@@ -203,7 +207,7 @@ begin
                     select ctid, place, 1 + row_number() over (order by place rows unbounded preceding) from messages
                     where queue_id = q.id and key = of_key and place >= first_place and state = 'held' and ctid <> first_row
                     order by place)
-                limit greatest(least(q.key_concurrency - busy, rate_room + 1, step), 0)
+                limit greatest(least(q.key_concurrency - busy, q.key_share - offered, rate_room + 1, step), 0)
             ) held left join lateral (
                 select ctid from messages where ctid = held.row and (nth > rate_room) is not true for update skip locked
             ) locked on locked.ctid = held.row
@@ -283,7 +287,7 @@ begin
             active := array_remove(active, m.place);
         elsif m.due > now then
             continue;
-        elsif is_crowded or first_held < m.new_place or offered >= rate_room
+        elsif is_crowded or first_held < m.new_place or offered >= least(rate_room, q.key_share)
             or greatest(offered + leased, width_bucket(m.new_place - 1, active)) >= q.key_concurrency
         then
             verdicts[m.n] := true;
@@ -308,7 +312,7 @@ declare
     held_keys text[];
     lines jsonb;
 begin
-    if q.key_concurrency is null and q.key_rate_limit is null then
+    if not _can_hold(q) then
         return '{}'::bigint[];
     end if;
     lines := _line_floors(q, now);
@@ -328,6 +332,7 @@ begin
                     and place >= _line_floor(lines, of_key) and state = 'held' offset 0) then 0
                 else (
                     select case when count(*) = _most_read_in_line() then 0 else least(q.key_concurrency - count(*),
+                        q.key_share - count(lane),
                         case when q.key_rate_limit is not null then _key_rate_room(q, of_key, now) - count(lane) end) end
                     from (
                         select lane from messages
@@ -344,7 +349,7 @@ begin
     -- Whoever makes room in a full line leaves a note, which nobody can take while this transaction has the gate. But a
     -- message can also be held for a rate, in a line that was not read to its end, or behind what proves to be a duplicate.
     if not _has_remembered_gate(q) or q.key_rate_limit is not null or q.key_concurrency > _most_read_in_line()
-        or ids is not null
+        or q.key_share is not null or ids is not null
     then
         perform _recheck_keys(q, now, held_keys);
     end if;

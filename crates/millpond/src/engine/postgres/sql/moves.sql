@@ -25,7 +25,7 @@ begin
     if how in ('nack', 'drop', 'release', 'redrive') then
         perform _tell_bundles_of_revival(rows);
     end if;
-    if now >= any(dues) and coalesce(q.key_concurrency, q.key_rate_limit) is not null then
+    if now >= any(dues) and _can_hold(q) then
         are_held := _must_be_held(q, now, how, rows, dues);
     end if;
     with moved as (

@@ -16,7 +16,7 @@ create or replace function _packed(m messages, now bigint, new_ticket bigint) re
     return row(m.queue_id, new_ticket, null, now, null, m.created_at, m.expires_at, m.max_attempts, m.lease, m.leased_at,
         m.lease_length, null, m.identity, 'done', null, m.priority, m.attempts, m.extensions, m.has_lapsed, m.was_released,
         m.is_text, null, m.key, m.worker, null, m.content_type, m.headers, m.body, m.ready_at, m.extra, null,
-        m.schema_serial, m.wait_length, null, m.timeout, null, null, null)::messages;
+        m.schema_serial, m.wait_length, null, m.timeout, null, null, null, m.ttl_from)::messages;
 
 -- Returns how many bytes such a job counts for among those that `keep_last` keeps.
 create or replace function _packed_size(m messages) returns integer language sql immutable

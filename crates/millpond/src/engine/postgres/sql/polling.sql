@@ -108,12 +108,12 @@ declare
 begin
     -- The headers are joined as text, since jsonb cannot hold a NUL.
     insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type,
-        headers, body, last_error)
+        headers, body, last_error, expires_at, ttl_from)
     select q.id, nextval('tickets'), 0, now, (prefix || lpad(to_hex(given.n), 4, '0'))::uuid, 'ready', 0,
         _is_text(e.body), e.content_type,
         coalesce(left(nullif(e.headers, '{}'), -1) || ',', '{') || substr(json_build_object(
             'x-topic', topic, 'x-group', g.name, 'x-offset', given.number::text, 'x-error', error)::text, 2),
-        e.body, error
+        e.body, error, _expiry_under(q, now), _ttl_from(q, now, now)
     from unnest(array(select unnest(numbers) order by 1)) with ordinality given(number, n), lateral (
         select * from events where topic_id = g.topic_id and number = given.number limit 1) e;
     get diagnostics stored = row_count;

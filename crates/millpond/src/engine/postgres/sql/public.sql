@@ -101,7 +101,7 @@ begin
     elsif worker is not null then
         perform _check_name('worker name', worker);
     end if;
-    claim := _claim(queue, true, max, '{1}', false);
+    claim := _claim(queue, true, max, '{1}', false, 'suspects_alone');
     if claim.rows is null then
         return;
     end if;

@@ -81,8 +81,8 @@ begin
     insert into queues select (new).*;
     perform _note_change(new.id);
     update keeping set newest = null where queue_id = new.id;
-    if (new.key_concurrency, new.key_rate_limit, new.key_rate_per)
-        is distinct from (old.key_concurrency, old.key_rate_limit, old.key_rate_per)
+    if (new.key_concurrency, new.key_rate_limit, new.key_rate_per, new.key_share)
+        is distinct from (old.key_concurrency, old.key_rate_limit, old.key_rate_per, old.key_share)
     then
         perform _take_gate(new);
         perform _note_held_keys(new);

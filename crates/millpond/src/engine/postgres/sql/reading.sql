@@ -10,7 +10,7 @@ begin
         -- The columns of a lapsed lease are kept for settling late, but are not shown.
         case when m.state = 'leased' then m.worker end, case when m.state = 'leased' then m.leased_at end,
         case when m.state = 'leased' then m.extensions else 0 end,
-        m.was_released, null, null, m.has_lapsed, null, null, null, m.extra, null, null, null)::_message;
+        m.was_released, null, null, m.has_lapsed, null, null, null, m.extra, null, null, null, null)::_message;
 end $$;
 
 -- Returns a message with its story, and then the message that it waits behind within its key, or the dead member that

@@ -21,12 +21,48 @@ begin
     return least(room, q.concurrency - running);
 end $$;
 
+-- Returns the locked `heads`, each followed by its run: the held messages that come next in its key's line, which this locks.
+-- A run ends with the receive that has its head, and the heads for which that leaves no seat are dropped. The caller must
+-- have the queue's gate.
+create or replace function _with_runs(q queues, now bigint, heads tid[], wanted integer, firsts integer[]) returns tid[]
+language plpgsql as $$
+declare
+    rows tid[] := '{}'::tid[];
+    bytes bigint := (select sum(octet_length(body)) from messages where ctid = any(heads));
+    head record;
+    next record;
+begin
+    for head in
+        select row, key, place from (select row, min(n) n from unnest(heads) with ordinality listed(row, n) group by row) given
+        join messages on ctid = given.row order by n
+    loop
+        exit when cardinality(rows) = wanted;
+        rows := rows || head.row;
+        for next in
+            select ctid as row, expires_at, octet_length(body) size from messages
+            where queue_id = q.id and key = head.key and state = 'held' and place > head.place and place < coalesce((
+                select place from messages where queue_id = q.id and key = head.key and state <> 'held' and place > head.place
+                order by place limit 1), 1::bigint << 62)
+            order by place limit least(wanted, firsts[width_bucket(cardinality(rows), firsts) + 1] - 1) - cardinality(rows)
+        loop
+            exit when next.expires_at <= now or bytes + next.size > _most_batch_bytes();
+            perform from messages where ctid = next.row for update skip locked;
+            exit when not found;
+            rows := rows || next.row;
+            bytes := bytes + next.size;
+        end loop;
+    end loop;
+    return rows;
+end $$;
+
 -- Locks the messages that a receive is to get, within the limits of the queue and its keys. It first does the queue's
 -- work that is due. If the scan was costly, it raises the floors, the points where later scans start.
 --
 -- Several receives can share a call. The result's positions are called seats, and `firsts` has each receive's first
 -- seat. A job that may have crashed its last worker gets a receive to itself, whose other seats are null.
-create or replace function _choose(q queues, wanted bigint, is_broker boolean, firsts integer[] default '{1}')
+-- That is the `batching` suspects_alone. The core's `Batching` describes the others, mixed and runs.
+create or replace function _choose(q queues, wanted bigint, is_broker boolean, firsts integer[] default '{1}',
+    batching text default 'suspects_alone')
 returns tid[] language plpgsql as $$
 declare
     last_seat constant integer := wanted;
@@ -85,7 +121,9 @@ begin
                     array_agg(place) places, array_agg(has_lapsed) are_suspects, array_agg(size) sizes, count(*) count,
                     count(key) > 0 has_keys, bool_or(has_lapsed) has_suspects, sum(size) bytes
                 into scan from (
-                    select ctid, lane, ticket, key, place, has_lapsed, octet_length(body) size from messages
+                    select ctid, lane, ticket, key, place, has_lapsed and batching = 'suspects_alone' has_lapsed,
+                        octet_length(body) size
+                    from messages
                     where queue_id = q.id and (lane, ticket) >= (from_lane, from_ticket)
                         and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
                     order by lane, ticket limit scan_length for update skip locked
@@ -151,6 +189,9 @@ begin
     elsif _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
+    if batching = 'runs' and has_gate and q.key_concurrency = 1 and q.key_rate_limit is null then
+        return _with_runs(q, now, rows, wanted::integer, firsts);
+    end if;
     return seated;
 end $$;
 
@@ -174,8 +215,8 @@ end $$;
 -- Locks the messages that a receive is to get, and returns their `rows` as `_choose` does, or null if there are none. The
 -- caller has to lease them all, from `now` on, since they are counted as leased. The other results are the queue's settings.
 create or replace function _claim(queue text, creates boolean, wanted bigint, firsts integer[], is_broker boolean,
-    out rows tid[], out now bigint, out token bigint, out lease bigint, out max_attempts bigint, out timeout bigint,
-    out has_concurrency boolean) language plpgsql as $$
+    batching text, out rows tid[], out now bigint, out token bigint, out lease bigint, out max_attempts bigint, out timeout bigint,
+    out has_concurrency boolean, out has_share boolean) language plpgsql as $$
 declare
     of_queue bigint;
     count integer;
@@ -217,7 +258,7 @@ begin
         if not is_broker then
             perform _review_for_queue(q);
         end if;
-        rows := _choose(q, wanted, is_broker, firsts);
+        rows := _choose(q, wanted, is_broker, firsts, batching);
         -- A message that rejoins the queue between two scans of `_choose` can be chosen twice.
         count := (select count(distinct row) from (select unnest(rows) as row) chosen);
         of_queue := q.id;
@@ -225,6 +266,7 @@ begin
         max_attempts := q.max_attempts;
         timeout := q.timeout;
         has_concurrency := q.concurrency is not null;
+        has_share := q.key_share is not null;
     end if;
     if count = 0 then
         rows := null;
@@ -236,6 +278,10 @@ begin
     if coalesce(q.rate_limit, q.key_rate_limit) is not null then
         perform _count_deliveries(q, now, array_remove(rows, null));
     end if;
+    if has_share then
+        perform _note_keys(q, now, array(
+            select key from unnest(rows) with ordinality given(row, n) join messages on ctid = given.row order by n));
+    end if;
     insert into changes (id, ready, leased) values (of_queue, -count, count);
 end $$;
 
@@ -246,9 +292,10 @@ create or replace function _lease_end(now bigint, length bigint, timeout bigint)
 -- Leases up to `wanted` messages. Receives that share the call each begin at one of `firsts`: the message at position n
 -- goes to the last of `workers` whose entry in `firsts` is n or less. `if_endless` replaces a lease that has no limit.
 create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
-    workers text[], is_broker boolean, if_endless bigint default null) returns setof _message language plpgsql as $$
+    workers text[], is_broker boolean, if_endless bigint default null, batching text default 'suspects_alone')
+returns setof _message language plpgsql as $$
 declare
-    claim record := _claim(queue, creates, wanted, firsts, is_broker);
+    claim record := _claim(queue, creates, wanted, firsts, is_broker, batching);
 begin
     if claim.rows is null then
         return;
@@ -266,15 +313,16 @@ begin
         m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, m.leased_at, 0,
         m.was_released, _receipt(m.identity, m.token, m.ctid), m.leased_at - coalesce(m.ready_at, m.created_at),
         m.has_lapsed, abs(m.schema_serial), _limit(m.timeout, claim.timeout), claim.has_concurrency, m.extra::text,
-        null::text, null::text, null::text;
+        null::text, null::text, null::text, claim.has_share and m.key is not null;
 end $$;
 
 -- Receives for a broker.
 create or replace function _call_deliver(lock_timeout_ms integer, queue text, creates boolean, wanted bigint,
-    length bigint, if_endless bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
+    length bigint, if_endless bigint, firsts integer[], workers text[], batching text default 'suspects_alone')
+returns setof _message language plpgsql as $$
 begin
     perform _set_lock_timeout(lock_timeout_ms);
-    return query select * from _receive(queue, creates, wanted, length, firsts, workers, true, if_endless);
+    return query select * from _receive(queue, creates, wanted, length, firsts, workers, true, if_endless, batching);
 end $$;
 
 -- Receives for an application. Applications are compiled against this signature, so it has to keep working.

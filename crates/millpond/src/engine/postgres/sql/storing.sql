@@ -5,9 +5,9 @@ create or replace function _id_prefix(now bigint) returns text language sql
     return left(overlay(gen_random_uuid()::text
         placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
 
--- Returns a queue's id if it exists, has no schema, and allows bodies of this size. It is inlined.
+-- Returns a queue's id if it exists, has no schema, `delay` or `ttl`, and allows bodies of this size. It is inlined.
 create or replace function _plain_target(queue text, body_bytes integer) returns setof bigint language sql stable as $$
-    select id from queues, policy where name = queue and schema is null and is_the_only_row
+    select id from queues, policy where name = queue and schema is null and delay = 0 and ttl is null and is_the_only_row
         and body_bytes <= max_message_size and coalesce(queue = any(allowed_queues), true)
 $$;
 
@@ -96,7 +96,9 @@ declare
     new messages[];
 begin
     -- Most sends have no option that decides where a message goes, and this costs them much less to set up.
-    if num_nonnulls(ids, keys, priorities, delays, dues, ttls, all_max_attempts, leases, all_options, schema_serial) = 0 then
+    if num_nonnulls(ids, keys, priorities, delays, dues, ttls, all_max_attempts, leases, all_options, schema_serial, q.ttl) = 0
+        and q.delay = 0
+    then
         return query
         insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type, headers,
             body)
@@ -107,8 +109,13 @@ begin
         insert into changes (id, ready) values (q.id, cardinality(bodies));
         return;
     end if;
-    if ttls is not null and (delays is not null or dues is not null) then
+    -- Messages with options come from `_store_jobs`, which has checked them.
+    if ttls is not null and (delays is not null or dues is not null) and all_options is null then
         perform _check_can_run(now, delays, dues, ttls);
+    end if;
+    if q.delay > 0 then
+        delays := array(
+            select case when at is null then coalesce(delay, q.delay) end from unnest(are_text, delays, dues) given(_, delay, at));
     end if;
     if cardinality(array_remove(keys, null)) > 0 then
         is_behind := _is_behind(q, now);
@@ -121,15 +128,18 @@ begin
     new := array(
         select row(q.id, ticket, case when state = 'ready' then _lane(coalesce(priority, 0)) end,
             case when state <> 'ready' then due end, case when key is not null and state <> 'scheduled' then ticket end,
-            now, case when ttl is not null then _after(now, ttl) end, max_attempts, lease, null, null, null,
-            coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid), state, null, coalesce(priority, 0),
+            now, case when ttl is not null then _after(now, ttl) else _expiry_under(q, _ttl_from(q, now, own_due)) end,
+            max_attempts, lease, null, null, null,
+            coalesce(_identity(id), coalesce(options ->> 'identity', prefix || lpad(to_hex(n), 4, '0'))::uuid),
+            state, null, coalesce(priority, 0),
             0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null,
-            nullif(options - '{timeout,replace,max_delay}'::text[]
+            nullif(options - '{timeout,replace,max_delay,identity}'::text[]
                 || case when options ? 'after' then jsonb_strip_nulls(jsonb_build_object('not_before', own_due,
                     'delay', case when own_due is distinct from at then own_due - now end)) else '{}' end, '{}'), null,
             schema_serial, case when state <> 'ready' and (due = now or due is distinct from at) and due < _never()
                 then due - now end, null,
-            (options -> 'timeout')::bigint, null, null, null)::messages
+            (options -> 'timeout')::bigint, null, null, null,
+            case when ttl is null then _ttl_from(q, now, own_due) end)::messages
         from (
             select *, nextval('tickets') ticket, case
                 when due > now or (key is not null and is_behind) then 'scheduled'::state

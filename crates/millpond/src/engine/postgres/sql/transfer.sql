@@ -11,7 +11,7 @@ end $$;
 create or replace function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
     select (select row_to_json(listed)::text from (
         select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
-            m.created_at, m.expires_at, m.last_error, case when m.state = 'scheduled' and m.extra ? 'following'
+            m.created_at, m.expires_at, m.ttl_from, m.last_error, case when m.state = 'scheduled' and m.extra ? 'following'
                 then (m.extra -> 'not_before')::bigint else _shown_time(m.state, m.at, m.first_end) end as at,
             m.leased_at, m.lease_length, m.worker, m.extensions,
             m.key, m.content_type, m.headers, m.priority, m.max_attempts, m.lease, m.has_lapsed,
@@ -25,7 +25,7 @@ create or replace function _export_messages(queue text) returns table (fields te
     from (
         select * from messages where queue_id = _id_of(queue) and lane is not null
         union all
-        select * from messages where queue_id = _id_of(queue) and at is not null
+        select * from messages where queue_id = _id_of(queue) and at is not null and (extra ? 'first_sent') is not true
         union all
         select (job).* from _packed_jobs where queue_id = _id_of(queue)
     ) m
@@ -81,13 +81,13 @@ begin
             json_to_recordset(statuses::json) as (state state, remembered_as state, place bigint, attempts integer,
                 created_at bigint, at bigint, expires_at bigint, last_error text, leased_at bigint,
                 lease_length bigint, worker text, extensions integer, has_lapsed boolean, timeout bigint, extra jsonb,
-                story jsonb, progress text, result text)
+                story jsonb, progress text, result text, ttl_from bigint)
         ) row_to_store(body, is_text, id, key, content_type, headers, priority, max_attempts, lease)
     ), stored as (
         insert into messages (queue_id, ticket, lane, at, place, created_at, expires_at, max_attempts, lease,
             leased_at, lease_length, token, identity, state, remembered_as, priority, attempts, extensions,
             has_lapsed, is_text, chosen_id, key, worker, last_error, content_type, headers, body, timeout, extra, story,
-            progress, result)
+            progress, result, ttl_from)
         select q.id, ticket, case when state = 'ready' then _lane(coalesce(priority, 0)) end,
             case when state = 'held' then now when state = 'scheduled' and extra ? 'following' then _never() else at end,
             place + ticket, created_at, expires_at, max_attempts,
@@ -96,7 +96,7 @@ begin
             last_error, content_type, headers, case when state <> 'remembered' then body end, timeout,
             extra || case when extra ? 'after' then jsonb_build_object(
                 'follower', ticket, 'not_before', case when state = 'scheduled' then at else 0 end) else '{}' end,
-            story, progress, result
+            story, progress, result, ttl_from
         from given
         on conflict (identity, queue_id) where identity is not null do nothing
         returning ctid, key, state, ticket, extra

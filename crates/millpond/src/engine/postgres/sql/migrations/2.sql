@@ -228,6 +228,9 @@ alter table queues alter column keep_last set default 1000;
 alter table defaults add column keep_results bigint default 86400000, add column keep_last bigint default 1000,
     add column dead_letter_queue text;
 
+alter table queues add column delay bigint not null default 0, add column ttl bigint, add column key_share bigint;
+alter table defaults add column delay bigint not null default 0, add column ttl bigint, add column key_share bigint;
+
 -- `timeout` overrides the queue's, with -1 for no limit. `story` has the attempts that have failed. An attempt that is
 -- running, or that its job was acked or canceled in, is in the lease's columns instead. `progress` and `result` are JSON
 -- as it was written. A `result` of `null` says that somebody has waited for the job's end.
@@ -239,9 +242,15 @@ alter table defaults add column keep_results bigint default 86400000, add column
 --   following             `waiting` until its bundles let it go, or `forgiving` if it waits again after a redrive
 --   since                 when the first of the jobs that it replaced was sent, if it has a row in `replaceable`
 --   replaced_by, moved_to what has become of it
+--   first_sent            on the mark of a deduplication key, the id of its message: see `dedupe_keys.sql`
 alter table messages add column timeout bigint, add column story jsonb, add column progress text, add column result text;
 alter type _message add attribute extra text, add attribute story text, add attribute progress text,
     add attribute result text;
+
+-- When the queue's `ttl` began to count for a message, if its `expires_at` comes from that.
+alter table messages add column ttl_from bigint;
+-- Whether a delivery has made room for another message with its key, under a `key_share`.
+alter type _message add attribute makes_room boolean;
 
 -- How far a queue's finished jobs have been sorted out: see `keeping.sql`. Each mark is a time and a ticket.
 create table keeping (
