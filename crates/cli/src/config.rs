@@ -12,6 +12,7 @@ use std::str::FromStr;
 use millpond::{Durability, RetentionChange, SettingsChange};
 use millpond_core::json::values::Span;
 use millpond_core::json::{explain, nearest};
+use millpond_server::sqs::PublicUrl;
 use millpond_server::{Address, Role};
 use millpond_text as text;
 use serde::{Deserialize, Deserializer, de};
@@ -23,11 +24,11 @@ const PREFIX: &str = "MILLPOND_";
 const NOT_KEYS: [&str; 4] = ["url", "config", "token", "ca_cert"];
 /// The top-level keys of the configuration, which are the fields of [`Config`].
 #[rustfmt::skip]
-const KEYS: [&str; 27] = [
+const KEYS: [&str; 28] = [
     "data", "postgres", "memory", "durability", "http", "stomp", "log_level", "log_format", "defaults",
     "users", "anonymous", "anonymous_role", "tls_cert", "tls_key", "tls_optional", "allowed_queues",
     "max_message_size", "max_queues", "max_topics", "max_groups", "max_schedules", "max_schema_versions",
-    "max_connections",
+    "max_connections", "public_url",
     "max_waiting_receivers", "max_bytes_in_flight", "slow_client_timeout", "max_queues_in_metrics",
 ];
 
@@ -40,6 +41,7 @@ pub struct Config {
     pub durability: Option<Text<Durability>>,
     pub http: Option<List<Address>>,
     pub stomp: Option<List<Address>>,
+    pub public_url: Option<Text<PublicUrl>>,
     pub max_message_size: Option<Text<bytesize::ByteSize>>,
     pub allowed_queues: Option<List<String>>,
     pub log_level: Option<Text<tracing::Level>>,
@@ -74,6 +76,7 @@ pub struct UserKeys {
     pub queues: Option<List<String>>,
     pub password_hash: Option<Text<String>>,
     pub token_hashes: Option<List<String>>,
+    pub access_keys: Option<List<String>>,
 }
 
 impl Config {

@@ -74,7 +74,7 @@ impl<'a> SchemaName<'a> {
 
     /// Returns whether `text` means no schema. Flags and environment variables say `none`, since
     /// they have no null.
-    pub(crate) fn is_none(text: &str) -> bool {
+    pub fn is_none(text: &str) -> bool {
         text.eq_ignore_ascii_case("none")
     }
 

@@ -14,6 +14,7 @@ mod peers;
 mod push;
 pub mod reply;
 pub mod runtime;
+pub mod sqs;
 mod stomp;
 mod stomp_port;
 mod stream;
@@ -64,6 +65,7 @@ impl Server {
         listeners: Listeners,
         broker: Broker,
         tlq: &tlq::Config,
+        public_url: Option<sqs::PublicUrl>,
         added: Vec<Box<dyn FrontEnd>>,
         limits: Limits,
         security: Security,
@@ -72,6 +74,7 @@ impl Server {
         let http = Arc::new(Http {
             hub: push::Hub::new(broker.clone(), tasks.clone()),
             tlq: tlq::App::new(tlq),
+            sqs: sqs::App::new(public_url, tasks.clone()),
             added,
             api: api::router().merge(dashboard::routes()),
         });

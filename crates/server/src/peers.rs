@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::access::{Credentials, Fallback, Guarded, Logins, User, Users};
+use crate::access::{AccessKey, Credentials, Fallback, Guarded, Logins, User, Users};
 use crate::limits::{Limits, Meter, Reservation};
 use crate::metrics::counters::Scraped;
 use crate::tls::Tls;
@@ -189,17 +189,32 @@ impl Peer {
                 }
                 None => security.users.without_credentials(fallback)?,
             };
-            // A reload revokes users and then takes this lock. So either the reload finds this user
-            // in the list, or the check below sees the revocation and the loop tries again.
-            let mut users = self.users.lock();
-            if !user.is_revoked() {
-                if !users.iter().any(|other| Arc::ptr_eq(other, &user)) {
-                    users.push(user.clone());
-                    self.server.not_logged_in.lock().remove(&self.number);
-                }
+            if self.add_user(&user) {
                 return Ok(user);
             }
         }
+    }
+
+    /// Notes that `user` has logged in on this connection. Returns false if a reload has revoked it.
+    pub fn add_user(&self, user: &Arc<User>) -> bool {
+        // A reload revokes users and then takes this lock. So either the reload finds this user in
+        // the list, or the check below sees the revocation.
+        let mut users = self.users.lock();
+        if user.is_revoked() {
+            return false;
+        }
+        if !users.iter().any(|other| Arc::ptr_eq(other, user)) {
+            users.push(user.clone());
+            self.server.not_logged_in.lock().remove(&self.number);
+        }
+        true
+    }
+
+    /// Returns the access key with this id, if some user has it.
+    pub fn access_key(&self, id: &str) -> Result<Option<AccessKey>> {
+        let security = self.server.security();
+        self.check_may_log_in(&security)?;
+        Ok(security.users.access_key(id).cloned())
     }
 
     /// Fails if the connection is beyond `max_connections`, or needs TLS and does not use it.

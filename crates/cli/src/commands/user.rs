@@ -1,9 +1,9 @@
 //! The `user` commands, which edit the users in a server's configuration file and leave the rest of
 //! the file as it is.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::fs::{MetadataExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -27,7 +27,8 @@ A running server takes up the changes on SIGHUP.
 
 Examples:
   millpond user add ada --role admin --config millpond.toml
-  millpond user add mailer --role worker --queues 'emails*' --token --config millpond.toml")]
+  millpond user add mailer --role worker --queues 'emails*' --token --config millpond.toml
+  millpond user key mailer --config millpond.toml")]
 pub struct User {
     #[command(subcommand)]
     command: Command,
@@ -51,6 +52,9 @@ enum Command {
         /// Print an API token, in place of asking for a password
         #[arg(long)]
         token: bool,
+        /// Print an access key for SQS's clients, in place of asking for a password
+        #[arg(long, conflicts_with = "token")]
+        key: bool,
     },
     /// Change a user's password
     Password { name: String },
@@ -61,10 +65,24 @@ enum Command {
         #[arg(long)]
         replace: bool,
     },
+    /// Print a new access key, with which SQS's clients sign. The file keeps its secret
+    Key {
+        name: String,
+        /// End the user's other keys
+        #[arg(long)]
+        replace: bool,
+    },
     /// Delete a user
     Delete { name: String },
     /// List the users
     List,
+}
+
+/// The credentials that a command has made, and has to print.
+enum Made {
+    Nothing,
+    Token(String),
+    Key { id: String, secret: String },
 }
 
 impl User {
@@ -79,7 +97,7 @@ impl User {
             Command::List => {
                 return list(&read(&path, &config::read(&path).map_err(Failure::Failed)?)?, json);
             }
-            Command::Add { name, token: false, .. } | Command::Password { name } => {
+            Command::Add { name, token: false, key: false, .. } | Command::Password { name } => {
                 edit(&mut load(&path)?, &self.command, None)?;
                 Some(secrets::hash_password(&ask_password(name)?))
             }
@@ -91,15 +109,24 @@ impl User {
         // The lock is on the directory, since each edit replaces the file.
         let lock = File::open(dir).and_then(|dir| dir.lock().map(|()| dir)).map_err(cannot)?;
         let mut document = load(&path)?;
-        let token = edit(&mut document, &self.command, password_hash)?;
+        let made = edit(&mut document, &self.command, password_hash)?;
         let text = document.to_string();
         security::users(&read(&path, &text)?).map_err(Failure::Failed)?;
-        replace(&path, dir, &text).and_then(|()| lock.sync_all()).map_err(cannot)?;
+        let has_secret = matches!(made, Made::Key { .. });
+        replace(&path, dir, &text, has_secret).and_then(|()| lock.sync_all()).map_err(cannot)?;
         output::note(&format!("saved {}; a running server takes it up on SIGHUP", path.display()));
-        match (token, json) {
-            (token, true) => output::json(&json!({"token": token}))?,
-            (Some(token), false) => output::line(&token)?,
-            (None, false) => {}
+        match (made, json) {
+            (Made::Nothing, true) => output::json(&json!({"token": null}))?,
+            (Made::Nothing, false) => {}
+            (Made::Token(token), true) => output::json(&json!({"token": token}))?,
+            (Made::Token(token), false) => output::line(&token)?,
+            (Made::Key { id, secret }, true) => {
+                output::json(&json!({"access_key_id": id, "secret_access_key": secret}))?
+            }
+            (Made::Key { id, secret }, false) => {
+                output::line(&format!("AWS_ACCESS_KEY_ID={id}"))?;
+                output::line(&format!("AWS_SECRET_ACCESS_KEY={secret}"))?;
+            }
         }
         Ok(())
     }
@@ -120,12 +147,12 @@ fn load(path: &Path) -> Result<DocumentMut, Failure> {
     })
 }
 
-/// Applies `command` to the file's users. Returns the access token that it has made, if any.
+/// Applies `command` to the file's users.
 fn edit(
     document: &mut DocumentMut,
     command: &Command,
     password_hash: Option<String>,
-) -> Result<Option<String>, Failure> {
+) -> Result<Made, Failure> {
     let mut heading = Table::new();
     heading.set_implicit(true);
     let users = document.entry("users").or_insert(heading.into());
@@ -145,29 +172,45 @@ fn edit(
             users.insert(name, user.into());
             find(users, name)?
         }
-        Command::Password { name } | Command::Token { name, .. } => find(users, name)?,
+        Command::Password { name } | Command::Token { name, .. } | Command::Key { name, .. } => {
+            find(users, name)?
+        }
         Command::Delete { name } => {
             find(users, name)?;
             users.remove(name);
-            return Ok(None);
+            return Ok(Made::Nothing);
         }
-        Command::List => return Ok(None),
+        Command::List => return Ok(Made::Nothing),
     };
     if let Some(hash) = password_hash {
         user.insert("password_hash", value(hash));
     }
-    let (Command::Add { token: true, .. } | Command::Token { .. }) = command else {
-        return Ok(None);
-    };
-    let old = user
-        .get("token_hashes")
-        .filter(|_| !matches!(command, Command::Token { replace: true, .. }));
+    let replaces = matches!(
+        command,
+        Command::Token { replace: true, .. } | Command::Key { replace: true, .. }
+    );
+    Ok(match command {
+        Command::Add { token: true, .. } | Command::Token { .. } => {
+            let (token, hash) = secrets::new_token();
+            add_to_list(user, "token_hashes", hash, replaces);
+            Made::Token(token)
+        }
+        Command::Add { key: true, .. } | Command::Key { .. } => {
+            let (id, secret) = secrets::new_access_key();
+            add_to_list(user, "access_keys", format!("{id}:{secret}"), replaces);
+            Made::Key { id, secret }
+        }
+        _ => Made::Nothing,
+    })
+}
+
+/// Adds an item to one of a user's lists, which the file can also have as text with commas.
+fn add_to_list(user: &mut dyn TableLike, list: &str, item: String, replaces: bool) {
+    let old = user.get(list).filter(|_| !replaces);
     let one = || old.and_then(Item::as_str).into_iter().flat_map(|text| text.split(',')).collect();
-    let mut hashes = old.and_then(Item::as_array).cloned().unwrap_or_else(one);
-    let (token, hash) = secrets::new_token();
-    hashes.push(hash);
-    user.insert("token_hashes", value(hashes));
-    Ok(Some(token))
+    let mut items = old.and_then(Item::as_array).cloned().unwrap_or_else(one);
+    items.push(item);
+    user.insert(list, value(items));
 }
 
 fn find<'a>(users: &'a mut dyn TableLike, name: &str) -> Result<&'a mut dyn TableLike, Failure> {
@@ -208,12 +251,20 @@ fn ask_password(name: &str) -> Result<String, Failure> {
 }
 
 /// Replaces the file atomically, so that a reload never reads half of it. An existing file keeps
-/// its owner and permissions, and a new one can be read only by its owner.
-fn replace(path: &Path, dir: &Path, text: &str) -> io::Result<()> {
+/// its owner and permissions, and a new one can be read only by its owner. One that gets a secret
+/// is closed to all but its owner and its group.
+fn replace(path: &Path, dir: &Path, text: &str, has_secret: bool) -> io::Result<()> {
     let mut file = tempfile::Builder::new().prefix(".millpond-").tempfile_in(dir)?;
     if let Ok(old) = fs::metadata(path) {
         fchown(file.as_file(), Some(old.uid()), Some(old.gid()))?;
-        file.as_file().set_permissions(old.permissions())?;
+        let mode = if has_secret { old.mode() & !0o007 } else { old.mode() };
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        if mode != old.mode() {
+            output::note(&format!(
+                "{} now has a secret, so only its owner and its group can read it",
+                path.display()
+            ));
+        }
     }
     file.write_all(text.as_bytes())?;
     file.as_file().sync_all()?;
@@ -230,16 +281,24 @@ fn list(config: &Config, json: bool) -> Done {
             queues,
             user.password_hash.is_some(),
             user.token_hashes.as_ref().map_or(0, |list| list.0.len()),
+            user.access_keys.as_ref().map_or(0, |list| list.0.len()),
         )
     });
     if json {
-        let show = |(name, role, queues, password, tokens)| json!({"name": name, "role": role, "queues": queues, "has_password": password, "tokens": tokens});
+        let show = |(name, role, queues, password, tokens, keys)| json!({"name": name, "role": role, "queues": queues, "has_password": password, "tokens": tokens, "keys": keys});
         return Ok(output::json(&json!({"users": users.map(show).collect::<Vec<_>>()}))?);
     }
-    let rows = users.map(|(name, role, queues, password, tokens)| {
+    let rows = users.map(|(name, role, queues, password, tokens, keys)| {
         let queues = queues.map_or("*".into(), |queues| queues.join(", "));
         let password = if password { "yes" } else { "no" };
-        [name.clone(), role.unwrap_or_default(), queues, password.into(), tokens.to_string()]
+        [
+            name.clone(),
+            role.unwrap_or_default(),
+            queues,
+            password.into(),
+            tokens.to_string(),
+            keys.to_string(),
+        ]
     });
-    Ok(output::table(["USER", "ROLE", "QUEUES", "PASSWORD", "TOKENS"], rows)?)
+    Ok(output::table(["USER", "ROLE", "QUEUES", "PASSWORD", "TOKENS", "KEYS"], rows)?)
 }

@@ -30,6 +30,7 @@ pub struct History {
     /// Bundles cannot be deleted, so each run of a seed has its own names for them.
     pub bundles: [String; 2],
     pub has_called_on_schedule: bool,
+    pub has_taken_zero_lease: bool,
     /// The queue and the id of each message so far.
     pub ids: Vec<(String, String)>,
     /// The queue and the receipt of each delivery so far.
@@ -53,6 +54,9 @@ pub struct History {
     /// Whether the history also has a queue's `delay`, `ttl` and `key_share`, deduplication keys, and
     /// the receives that only a server's protocols make.
     pub has_protocol_rules: bool,
+    /// Whether such a history has a `key_share`, or else leases of 0. Under a share, a lease of 0 lapses
+    /// just as its key's next message gets its turn, and neither engine promises which comes first.
+    pub has_shares: bool,
     /// The ids and receipts that the engine has made up, in the order in which they were first
     /// seen.
     made_up: Vec<String>,
@@ -74,6 +78,7 @@ impl History {
             name: format!("s{seed}"),
             bundles: ["p", "q"].map(|name| format!("{name}{seed}-{}", now.unix_millis())),
             has_called_on_schedule: false,
+            has_taken_zero_lease: false,
             ids: Vec::new(),
             receipts: Vec::new(),
             delivered: Vec::new(),
@@ -85,6 +90,7 @@ impl History {
             has_rare_calls: seed % 5 == 1,
             has_ties: seed % 3 == 2,
             has_protocol_rules: seed >= FIRST_WITH_PROTOCOL_RULES,
+            has_shares: seed % 2 == 1,
             made_up: Vec::new(),
             has_begun: false,
             random,

@@ -71,8 +71,8 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
             ));
         }
         story += &format!("{call}\n    {expected}\n");
-        // Each engine may leave followers and finished jobs for its next round of upkeep.
-        if ours.has_ties {
+        // Each engine may leave followers, finished jobs and leases of 0 for its next round of upkeep.
+        if std::mem::take(&mut ours.has_taken_zero_lease) || ours.has_ties {
             postgres.maintain().await;
             embedded.advance(Duration::ZERO);
         }

@@ -87,6 +87,7 @@ impl History {
             change = match self.random.u8(..6) {
                 0 => change.delay(self.length(0..=2)),
                 1 | 2 => change.ttl(self.length_limit(2..=12)),
+                _ if !self.has_shares => change,
                 3 => change.key_share(self.pick(&[1.into(), 2.into(), Limit::Unlimited])),
                 4 => change.key_share(self.random.u64(1..3)).key_concurrency(Limit::Unlimited),
                 _ => change,
@@ -193,8 +194,9 @@ impl History {
         }
         if self.has_protocol_rules {
             request = request.batching(self.pick(&[Batching::Mixed, Batching::Runs]));
-            if self.one_in(8) {
+            if !self.has_shares && self.one_in(5) {
                 request = request.lease_even_zero(Duration::ZERO);
+                self.has_taken_zero_lease = true;
             }
         }
         let call = format!("receive {queue} {request:?}");

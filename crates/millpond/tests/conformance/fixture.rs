@@ -239,6 +239,7 @@ async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broke
         listeners,
         owner.clone(),
         &Default::default(),
+        None,
         Vec::new(),
         Default::default(),
         Default::default(),

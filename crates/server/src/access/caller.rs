@@ -11,13 +11,13 @@ use millpond_core::Settlement;
 use millpond_core::check::{self, MAX_BATCH};
 use millpond_core::moving::{Destination, Moved};
 use millpond_core::operations::{
-    Access, CancelBundle, CancelBundleIn, ListBundleQueues, ListMessages, Listing, MoveDead,
-    Operation, Right, Scope, ShowDatabaseId, ShowSettings,
+    Access, CancelBundle, CancelBundleIn, ListBundleQueues, ListMessages, ListQueues, Listing,
+    MoveDead, Operation, Right, Scope, ShowDatabaseId, ShowQueue, ShowSettings,
 };
 use millpond_core::reply::ReplyAddress;
 use tokio::sync::SemaphorePermit;
 
-use super::{Credentials, Fallback, Role, User, secrets};
+use super::{AccessKey, Credentials, Fallback, Role, User, secrets};
 use crate::limits::Reservation;
 use crate::peers::Peer;
 
@@ -138,6 +138,14 @@ impl Caller {
         limit: usize,
     ) -> Result<Page<L::Item>> {
         self.require(Right::Read)?;
+        self.list_reached::<L>(after, limit).await
+    }
+
+    async fn list_reached<L: Listing>(
+        &self,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<L::Item>> {
         check::count("limit", limit)?;
         let step = if self.user.reaches_all() { limit } else { limit.max(1000) };
         let mut items = Vec::new();
@@ -237,8 +245,22 @@ impl Caller {
     /// Returns a queue's settings to a user who may send to it or read it. A front end needs them
     /// to check a send.
     pub async fn settings(&self, queue: &str) -> Result<Settings> {
-        let broker = self.allow(Right::Send, queue).or_else(|_| self.allow(Right::Read, queue))?;
-        broker.call(ShowSettings::new(queue)).await
+        self.allow(self.right_to_find_queues(), queue)?.call(ShowSettings::new(queue)).await
+    }
+
+    /// Returns a queue to a user who may send to it or read it. SQS's producers ask before they send.
+    pub async fn queue_to_send_to(&self, queue: &str) -> Result<Queue> {
+        self.allow(self.right_to_find_queues(), queue)?.call(ShowQueue::new(queue)).await
+    }
+
+    /// Returns a page of the queues that the user may send to or read.
+    pub async fn queues_to_send_to(&self, after: &str, limit: usize) -> Result<Page<Queue>> {
+        self.require(self.right_to_find_queues())?;
+        self.list_reached::<ListQueues>(Some(after), limit).await
+    }
+
+    fn right_to_find_queues(&self) -> Right {
+        if self.user.rights.contains(&Right::Send) { Right::Send } else { Right::Read }
     }
 
     /// Returns a caller who may read every schema. Use it only to check a send against one.
@@ -407,6 +429,11 @@ impl Caller {
         self.user.check_right(right)
     }
 
+    /// Fails unless the user has this right on the queue or topic `name`.
+    pub fn require_on(&self, right: Right, name: &str) -> Result<()> {
+        self.allow(right, name).map(drop)
+    }
+
     fn allow(&self, right: Right, name: &str) -> Result<&Broker> {
         self.require(right)?;
         self.user.check_reach(Some(name)).map(|()| self.broker())
@@ -433,6 +460,22 @@ impl Peer {
 
     pub fn as_nobody(self: &Arc<Self>) -> Caller {
         self.as_caller(self.server.nobody.clone())
+    }
+
+    /// Logs in as the user of an access key, if `verify` finds the request signed with its secret.
+    pub fn log_in_by_key<E: From<Error>>(
+        self: &Arc<Self>,
+        key: &AccessKey,
+        verify: impl FnOnce(&str) -> Result<(), E>,
+    ) -> Result<Caller, E> {
+        verify(&key.secret)
+            .inspect_err(|_| self.server.logins.record_failure(Some(&key.user), self.address))?;
+        if !self.add_user(&key.user) {
+            return Err(
+                Error::new(ErrorCode::Unavailable, "the user has just changed; try again").into()
+            );
+        }
+        Ok(self.as_caller(key.user.clone()))
     }
 
     /// Logs in with the given credentials, or as `fallback` allows if there are none.

@@ -237,7 +237,7 @@ impl Logins {
 
     /// Counts a failed login, and logs at most one in each `LOG_INTERVAL`. An unknown name is not
     /// logged, since it is often a password typed into the wrong field.
-    fn record_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
+    pub(super) fn record_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
         let count = self.failures.fetch_add(1, Relaxed) + 1;
         let now = Instant::now();
         let mut next_log = self.next_log.lock();

@@ -18,4 +18,4 @@ pub use caller::Caller;
 pub use guarded::Guarded;
 pub use logins::{Credentials, Logins};
 pub use millpond_core::operations::Right;
-pub use users::{Fallback, Role, User, UserConfig, Users};
+pub use users::{AccessKey, Fallback, Role, User, UserConfig, Users};

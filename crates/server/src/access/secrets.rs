@@ -1,4 +1,4 @@
-//! Passwords and access tokens, and the hashes of them that the configuration stores.
+//! Passwords, access tokens and access keys, and what the configuration stores of them.
 
 use argon2::password_hash::phc::PasswordHash;
 use argon2::password_hash::{PasswordHasher, PasswordVerifier};
@@ -31,8 +31,27 @@ pub fn new_token() -> (String, String) {
     (token, hash)
 }
 
+/// Returns the id and the secret of a new access key. Both are letters and digits, since some clients
+/// take them in a URL. The secret is stored as it is: no hash of it could verify a signature.
+pub fn new_access_key() -> (String, String) {
+    let mut random = [0; 29];
+    getrandom::fill(&mut random).expect("the system has random numbers");
+    let (id, secret) = random.split_at(9);
+    (format!("MP{}", hex(id).to_uppercase()), hex(secret))
+}
+
+/// Splits an access key as the configuration has it, `ID:SECRET`.
+pub(crate) fn read_access_key(text: &str) -> Option<(&str, &str)> {
+    text.trim().split_once(':').filter(|(id, secret)| {
+        !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) && secret.len() >= 20
+    })
+}
+
 pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    let digit = |half: u8| char::from(b"0123456789abcdef"[usize::from(half)]);
+    let mut text = String::with_capacity(2 * bytes.len());
+    text.extend(bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]));
+    text
 }
 
 pub(crate) fn digest_of(secret: &[u8]) -> Digest {

@@ -68,6 +68,14 @@ pub struct UserConfig {
     pub queues: Option<Vec<String>>,
     pub password_hash: Option<String>,
     pub token_hashes: Vec<String>,
+    /// The keys that sign SQS's requests, each as `ID:SECRET`.
+    pub access_keys: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct AccessKey {
+    pub(super) user: Arc<User>,
+    pub(super) secret: Arc<str>,
 }
 
 /// A user and its rights. A `User` is immutable: a reload that changes its configuration revokes it
@@ -96,6 +104,7 @@ pub enum Fallback {
 pub struct Users {
     named: HashMap<String, Arc<User>>,
     by_token: HashMap<Digest, Arc<User>>,
+    by_key_id: HashMap<String, AccessKey>,
     /// The admin that local callers act as. It is `None` once the server has had a named user, so
     /// that a reload cannot open the server by mistake.
     local: Option<Arc<User>>,
@@ -191,7 +200,8 @@ pub fn no_credentials() -> Error {
 impl Default for Users {
     fn default() -> Self {
         let local = Some(User::unnamed(Role::Admin));
-        Self { named: HashMap::new(), by_token: HashMap::new(), local, anonymous: None }
+        let (named, by_token, by_key_id) = Default::default();
+        Self { named, by_token, by_key_id, local, anonymous: None }
     }
 }
 
@@ -224,9 +234,12 @@ impl Users {
 
     fn add(&mut self, name: &str, config: UserConfig) -> Result<(), &'static str> {
         config.role.ok_or("has no `role`; give admin, worker, producer or viewer")?;
-        if config.password_hash.is_none() && config.token_hashes.is_empty() {
+        if config.password_hash.is_none()
+            && config.token_hashes.is_empty()
+            && config.access_keys.is_empty()
+        {
             return Err(
-                "has no password and no token; run `millpond user password` or `millpond user token`",
+                "has no password and no token or key; run `millpond user password`, `millpond user token` or `millpond user key`",
             );
         }
         let not_hash = "has a `password_hash` that is no Argon2 hash of up to 256 MiB; run `millpond user password`";
@@ -242,6 +255,16 @@ impl Users {
                 self.by_token.insert(secrets::read_token_hash(text).ok_or(not_hash)?, user.clone());
             if other.is_some_and(|other| other.name != user.name) {
                 return Err("has the token of another user; run `millpond user token --replace`");
+            }
+        }
+        for text in &user.config.access_keys {
+            let not_key = "has one of its `access_keys` that is not ID:SECRET, with a secret of 20 characters or more; run `millpond user key --replace`";
+            let (id, secret) = secrets::read_access_key(text).ok_or(not_key)?;
+            let key = AccessKey { user: user.clone(), secret: secret.into() };
+            if self.by_key_id.insert(id.into(), key).is_some() {
+                return Err(
+                    "has an access key whose id is taken; run `millpond user key --replace`",
+                );
             }
         }
         self.named.insert(name.into(), user);
@@ -269,6 +292,10 @@ impl Users {
         self.by_token.get(token)
     }
 
+    pub(crate) fn access_key(&self, id: &str) -> Option<&AccessKey> {
+        self.by_key_id.get(id)
+    }
+
     pub(crate) fn without_credentials(&self, fallback: Fallback) -> Result<Arc<User>> {
         let local = self.local.as_ref().filter(|_| fallback == Fallback::Local);
         let anonymous = self.anonymous.as_ref().filter(|_| fallback != Fallback::Nobody);
@@ -292,8 +319,9 @@ impl Users {
         if let Some(user) = &old.anonymous {
             carry(self.anonymous.as_mut(), user);
         }
-        for user in self.by_token.values_mut() {
-            *user = self.named[user.name.as_ref().expect("it has a token")].clone();
+        let key_holders = self.by_key_id.values_mut().map(|key| &mut key.user);
+        for user in self.by_token.values_mut().chain(key_holders) {
+            *user = self.named[user.name.as_ref().expect("it has credentials")].clone();
         }
     }
 }

@@ -5,6 +5,7 @@ mod browser_guard;
 pub mod connection;
 pub mod front_end;
 mod headers;
+mod signed;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +21,7 @@ use tower_service::Service;
 
 use crate::access::{Caller, Fallback};
 use crate::stomp::websocket;
-use crate::{api, dashboard, push, reply, tlq};
+use crate::{api, dashboard, push, reply, sqs, tlq};
 use connection::{CachedLogin, ConnectionState};
 use front_end::{Endpoint, FrontEnd};
 
@@ -28,6 +29,7 @@ use front_end::{Endpoint, FrontEnd};
 pub struct Http {
     pub hub: Arc<push::Hub>,
     pub tlq: tlq::App,
+    pub sqs: sqs::App,
     pub added: Vec<Box<dyn FrontEnd>>,
     pub api: Router,
 }
@@ -37,6 +39,7 @@ pub struct Http {
 enum Route<'a> {
     Api,
     Tlq(tlq::Route),
+    Sqs(sqs::Protocol),
     Added(&'a dyn Endpoint),
     WebSocket,
 }
@@ -46,8 +49,8 @@ impl<'a> Route<'a> {
         let path = request.uri().path();
         let other = || if path == websocket::PATH { Self::WebSocket } else { Self::Api };
         let endpoint = added.iter().find_map(|added| added.endpoint(path, request.headers()));
-        endpoint
-            .map(Self::Added)
+        (sqs::protocol_of(request).map(Self::Sqs))
+            .or(endpoint.map(Self::Added))
             .or_else(|| tlq::Route::of(path).map(Self::Tlq))
             .unwrap_or_else(other)
     }
@@ -58,6 +61,7 @@ impl<'a> Route<'a> {
         match self {
             Self::Api => api::is_public(path) || dashboard::has(path),
             Self::Tlq(route) => route == tlq::Route::Hello,
+            Self::Sqs(_) => false,
             Self::Added(endpoint) => endpoint.is_public(),
             // A WebSocket client logs in with its first STOMP frame.
             Self::WebSocket => true,
@@ -68,6 +72,7 @@ impl<'a> Route<'a> {
         match self {
             Self::Api | Self::WebSocket => reply::error(error),
             Self::Tlq(_) => tlq::refuse(error),
+            Self::Sqs(protocol) => protocol.refuse(error.into()),
             Self::Added(endpoint) => endpoint.refuse(error),
         }
     }
@@ -110,6 +115,9 @@ impl Http {
         let mut reservation = None;
         let is_public = route.is_public(request.uri().path());
         let fallback = browser_guard::check(&request, peer, is_public)?;
+        if let Route::Sqs(protocol) = route {
+            return Box::pin(signed::answer(&self.sqs, state, (protocol, fallback), request)).await;
+        }
         // At `max_bytes_in_flight`, a large reply to a GET is replaced with an error. `/metrics` is
         // exempt, since it is most needed under overload.
         let can_be_dropped = is_read && request.uri().path() != "/metrics";
@@ -132,7 +140,7 @@ impl Http {
             let most = match route {
                 Route::Tlq(_) => self.tlq.most_request_bytes(),
                 Route::Added(endpoint) => endpoint.most_request_bytes(&caller),
-                Route::Api | Route::WebSocket => api::MOST_REQUEST_BYTES,
+                _ => api::MOST_REQUEST_BYTES,
             };
             let bytes = body::read(incoming, most, state, &mut reservation).await?;
             if let Route::Added(_) = route {
@@ -153,6 +161,7 @@ impl Http {
                 // The future is boxed, or it would make every request's future larger.
                 Box::pin(shortcut.answer(caller, request)).await
             }
+            Route::Sqs(_) => unreachable!("it has been answered"),
             Route::Api => {
                 let mut request = request;
                 request.extensions_mut().insert(caller);

@@ -207,7 +207,7 @@ fn show_dashboard(broker: &Broker, port: u16) -> Result<Server, Failure> {
         output::note(&format!("millpond: the dashboard is at http://{address}/"));
     }
     let (tlq, limits, security) = Default::default();
-    Ok(Server::start(listeners, broker.clone(), &tlq, Vec::new(), limits, security))
+    Ok(Server::start(listeners, broker.clone(), &tlq, None, Vec::new(), limits, security))
 }
 
 /// Syncs the record's file each second, and never returns.

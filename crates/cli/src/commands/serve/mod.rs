@@ -151,7 +151,7 @@ impl Serve {
 }
 
 async fn serve(
-    config: Config,
+    mut config: Config,
     tlq: tlq::Config,
     security: Security,
     syncs: Option<Arc<QuickSyncs>>,
@@ -178,6 +178,7 @@ async fn serve(
 
     let (location, storage) = location(&config)?;
     let is_database = config.postgres.is_some() && !config.is_memory();
+    let public_url = config.public_url.take().map(|url| url.0);
     let options = options(config, &tlq);
     let options = syncs.into_iter().fold(options, Options::quick_syncs);
     let (broker, database_start) = if is_database {
@@ -199,8 +200,15 @@ async fn serve(
     let mut has_started = timeout(START_TIMEOUT, &mut start).await.ok().transpose()?.is_some();
 
     let chronoqueue = Box::new(ChronoQueue::default());
-    let server =
-        Server::start(listeners, broker.clone(), &tlq, vec![chronoqueue], limits, security);
+    let server = Server::start(
+        listeners,
+        broker.clone(),
+        &tlq,
+        public_url,
+        vec![chronoqueue],
+        limits,
+        security,
+    );
     loop {
         tokio::select! {
             started = &mut start, if !has_started => {

@@ -22,12 +22,13 @@ pub fn load(config: &Config) -> Result<Security, String> {
 
 pub fn users(config: &Config) -> Result<Users, String> {
     let named = config.users.iter().map(
-        |(name, UserKeys { role, queues, password_hash, token_hashes })| {
+        |(name, UserKeys { role, queues, password_hash, token_hashes, access_keys })| {
             let user = UserConfig {
                 role: role.as_ref().map(|role| role.0),
                 queues: queues.as_ref().map(|queues| queues.0.clone()),
                 password_hash: password_hash.as_ref().map(|hash| hash.0.clone()),
                 token_hashes: token_hashes.iter().flat_map(|hashes| hashes.0.clone()).collect(),
+                access_keys: access_keys.iter().flat_map(|keys| keys.0.clone()).collect(),
             };
             (name.clone(), user)
         },

@@ -74,6 +74,10 @@ begin
             perform _settle_all(sources[1], receipts, 'ack', is_late => is_late, texts => results);
         end if;
     elsif not is_lone_send then
+        -- A missing queue is reported before a lost lease.
+        if needs_queues then
+            perform _existing(name) from unnest(targets) name;
+        end if;
         if sources is not null and ttls is not null then
             perform _check_can_run(now, delays, dues, ttls);
         end if;
