@@ -13,6 +13,7 @@
 # rabbitmq-quorum  quorum queue                 -
 # postgres         synchronous_commit on        synchronous_commit off
 # tlq              -                            memory only
+# moto             -                            memory only
 # millpond         sync                         --memory
 # millpond-stomp   sync                         --memory
 # relay            only syncs and hands jobs on -
@@ -23,7 +24,7 @@
 # RabbitMQ also takes PORT+1 (distribution) and PORT+2 (epmd), and millpond-stomp PORT+1 (HTTP).
 # TLQ binds every interface, so it starts only where loopback is the only one up:
 #   unshare -n bash -c 'ip link set lo up; peers.sh start tlq fast PORT DIR; ...'
-# MILLPOND, RELAY, REDIS, VALKEY, NATS_SERVER, TLQ, RABBITMQ_SERVER and PG_BIN override
+# MILLPOND, RELAY, REDIS, VALKEY, NATS_SERVER, TLQ, MOTO, RABBITMQ_SERVER and PG_BIN override
 # where the programs are looked for; the defaults suit Debian's packages.
 set -euo pipefail
 
@@ -112,6 +113,12 @@ start_rabbitmq-quorum() {
     [[ $mode == durable ]] || die "quorum queues have no fast mode"
     start_rabbitmq
     args+=" --header x-queue-type:quorum"
+}
+
+start_moto() {
+    [[ $mode == fast ]] || die "moto has no durable mode"
+    spawn pid "${MOTO:-moto_server}" --host 127.0.0.1 --port "$port"
+    args="sqs --port $port"
 }
 
 start_postgres() {

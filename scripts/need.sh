@@ -24,7 +24,7 @@ need_python() {
     python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv
     [[ -x $python/pip ]] || python3 -m venv target/python
     $python/pip install --quiet --disable-pip-version-check 'psycopg[binary]' 'stomp.py==9.*' \
-        grpcio-health-checking grpcio-reflection 'ruff==0.17.*' 'mypy==2.*' uv
+        grpcio-health-checking grpcio-reflection boto3 'celery[sqs]' 'kombu!=5.7.0' 'ruff==0.17.*' 'mypy==2.*' uv
 }
 
 # The oldest Python that the package supports, and one that Django 6 does.

@@ -1,16 +1,20 @@
 """A small client for each protocol. They share one queue, so each receives the others' jobs."""
 
 import contextlib
+import functools
 import json
 import socket
+import time
 import uuid
 from typing import ClassVar
 
 import websocket
+from botocore.exceptions import ClientError
 
 from tests.chronoqueue import harness
 from tests.faults.history import body, serial_in
 from tests.servers import TIMEOUT, JsonConnection, Refused
+from tests.sqs.harness import client_of, entries
 
 # TLQ's routes can reach only the queue with this name.
 QUEUE = "tlq"
@@ -82,6 +86,41 @@ class Tlq(Client):
             self.history.deliver(self.name, job["body"], asked_at)
             # The reply to /delete does not say whether the job was deleted, so no ack is recorded.
             self.http.call("POST", "/delete", {"ids": [job["id"]]})
+
+
+class Sqs(Client):
+    # Clients are slow to make, and can be shared between threads.
+    client_of = staticmethod(functools.cache(client_of))
+
+    def connect(self):
+        self.sqs = self.client_of(self.server)
+
+    def call(self, action, **fields):
+        try:
+            return getattr(self.sqs, action)(QueueUrl=QUEUE, **fields)
+        except ClientError as error:
+            raise Refused(error.response["Error"]["Code"], str(error)) from error
+
+    def send(self):
+        batch = self.history.new_batch(3)
+        reply = self.call(
+            "send_message_batch", Entries=entries({"MessageBody": body(n)} for n in batch)
+        )
+        assert len(reply["Successful"]) == 3, reply
+        self.history.confirm(self.name, batch)
+
+    def work(self):
+        asked_at = self.history.next_number()
+        for job in self.call("receive_message", WaitTimeSeconds=1).get("Messages", []):
+            handle = job["ReceiptHandle"]
+            serial = self.history.deliver(self.name, job["Body"], asked_at, handle)
+            # A delete succeeds even if another worker has the job by then. So it counts as an ack only if it
+            # came while the job was surely hidden.
+            hidden_at = time.monotonic()
+            self.call("change_message_visibility", ReceiptHandle=handle, VisibilityTimeout=3)
+            self.call("delete_message", ReceiptHandle=handle)
+            if time.monotonic() < hidden_at + 2:
+                self.history.ack(serial)
 
 
 class Rest(Client):
@@ -236,4 +275,4 @@ class Ttmp(Stomp):
 
 
 # The clients that use the shared queue, which is all but `Topic`.
-ON_THE_QUEUE = [Native, Tlq, Rest, Grpc, Stomp, WebSocket, Ttmp]
+ON_THE_QUEUE = [Native, Tlq, Sqs, Rest, Grpc, Stomp, WebSocket, Ttmp]

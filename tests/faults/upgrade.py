@@ -7,11 +7,13 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from tests.faults.clients import ON_THE_QUEUE, Sqs
 from tests.faults.workload import Workload
 from tests.servers import POSTGRES_SCRIPT, TIMEOUT, Postgres, Refused, Server
 
 OLD = os.environ["OLD_BINARY"]
 NEW = os.environ["BINARY"]
+RELEASED_PROTOCOLS = [kind for kind in ON_THE_QUEUE if kind is not Sqs]
 WAITING_JOBS = 1_000_000
 HOLDS_A_TABLE_AND_SLEEPS = """select exists (select from pg_locks join pg_stat_activity using (pid)
     where relation = 'millpond.messages'::regclass and wait_event = 'PgSleep')"""
@@ -71,7 +73,7 @@ class Upgrade(unittest.TestCase):
         database = self.enterContext(Postgres())
         flags = ["--postgres", database.url]
         servers = [self.enterContext(Server(*flags, binary=OLD)) for _ in range(2)]
-        load = Workload(servers)
+        load = Workload(servers, protocols=RELEASED_PROTOCOLS)
         load.wait_for_sends(1000)
 
         servers.append(self.enterContext(Server(*flags)))
@@ -132,7 +134,7 @@ class Upgrade(unittest.TestCase):
     def test_a_directory_is_taken_over_after_a_kill_and_not_given_back(self):
         flags = ["--data", str(self.directory)]
         server = self.enterContext(Server(*flags, binary=OLD))
-        load = Workload([server])
+        load = Workload([server], protocols=RELEASED_PROTOCOLS)
         load.wait_for_sends(1000)
         server.kill()
         server.binary = NEW

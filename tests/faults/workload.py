@@ -6,6 +6,7 @@ import re
 import threading
 import time
 
+import botocore.exceptions
 import grpc
 import websocket
 
@@ -18,24 +19,27 @@ CONNECTION_ERRORS = (
     http.client.HTTPException,
     websocket.WebSocketException,
     grpc.RpcError,
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
 )
 # Matches the refusals that a kill, a cut database connection, an expired lease or a locked job can cause.
 EXPECTED_REFUSALS = re.compile(
-    "unavailable|PostgreSQL|open transaction|lease|attempt|NOT_FOUND|FAILED_PRECONDITION",
+    "unavailable|PostgreSQL|open transaction|lease|handle has expired|attempt|NOT_FOUND|FAILED_PRECONDITION",
     re.IGNORECASE,
 )
 
 
 class Workload:
-    def __init__(self, servers, pause=0.01):
+    def __init__(self, servers, pause=0.01, protocols=ON_THE_QUEUE):
         """Starts the clients. Each waits `pause` seconds between its calls."""
         self.servers = servers
+        self.protocols = protocols
         self.history = History()
         self.errors = []
         self.is_over = threading.Event()
         servers[0].call("PUT", ROUTE, {"lease": "2s", "dedupe_window": "10s"})
         servers[0].call("PUT", TOPIC, {"retain_bytes": 32 << 20})
-        roles = [(kind, act) for kind in [*ON_THE_QUEUE, Topic] for act in (kind.send, kind.work)]
+        roles = [(kind, act) for kind in [*protocols, Topic] for act in (kind.send, kind.work)]
         self.threads = [
             threading.Thread(target=self.run, args=(*role, pause), daemon=True) for role in roles
         ]
@@ -99,6 +103,6 @@ class Workload:
     def idle_protocols(self):
         """Returns what has not happened yet, such as "sent by Tlq" or "received by Grpc"."""
         names = [
-            f"{verb} by {kind.__name__}" for kind in ON_THE_QUEUE for verb in ("sent", "received")
+            f"{verb} by {kind.__name__}" for kind in self.protocols for verb in ("sent", "received")
         ]
         return [name for name in names if not self.history.counts[name]]

@@ -10,9 +10,13 @@ pub fn headers(cfg: &Config) -> String {
 }
 
 pub fn post(out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
+    post_as("application/json", out, path, headers, json);
+}
+
+pub fn post_as(content_type: &str, out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
     let len: usize = json.iter().map(|part| part.len()).sum();
     put!(out, "POST {path} HTTP/1.1\r\n{headers}");
-    put!(out, "Content-Type: application/json\r\nContent-Length: {len}\r\n\r\n");
+    put!(out, "Content-Type: {content_type}\r\nContent-Length: {len}\r\n\r\n");
     for part in json {
         out.extend_from_slice(part);
     }

@@ -49,7 +49,7 @@ fn the_readmes_examples_take_jobs_from_send_to_ack() {
 
 #[test]
 fn the_manuals_recipes_work() {
-    let pages = "access chronoqueue export incidents jobs keys-and-limits repair run schedules schemas topics ttmp workers";
+    let pages = "access chronoqueue export incidents jobs keys-and-limits repair run schedules schemas sqs topics ttmp workers";
     for page in pages.split(' ') {
         let before = "millpond send emails hello --url ./jobs >/dev/null";
         assert!(!run_recipes(before, &format!("docs/{page}.md"), "").is_empty());

@@ -35,8 +35,8 @@ fn deletion(_: &Input, _: &Handle) -> Answer<Settlement> {
 
 fn change_of_visibility(entry: &Input, handle: &Handle) -> Answer<Settlement> {
     let seconds = number("VisibilityTimeout", &entry.visibility_timeout, 0..=LONGEST_VISIBILITY)?;
-    let left =
-        LONGEST_VISIBILITY.saturating_sub(Timestamp::from(SystemTime::now()).since(handle.received_at).as_secs());
+    let left = LONGEST_VISIBILITY
+        .saturating_sub(Timestamp::from(SystemTime::now()).since(handle.received_at).as_secs());
     match seconds.ok_or_else(|| missing("VisibilityTimeout"))? {
         // A release would give the attempt back, but in SQS each receive counts.
         0 => Ok(Settlement::Nack(

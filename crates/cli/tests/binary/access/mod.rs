@@ -1,6 +1,7 @@
 //! Users, logins and TLS. The roles for ChronoQueue's calls are tested in `tests/chronoqueue`.
 
 mod logins;
+mod sqs;
 mod table;
 mod tls;
 

@@ -9,12 +9,12 @@ use super::*;
 /// Every caller, by letter: `a` admin, `w` worker, `p` producer, `v` viewer, `o` an admin of other
 /// queues, and `n` a caller that has not logged in.
 const ALL: &str = "awpvon";
-const SENDERS: &str = "awp";
-const WORKERS: &str = "aw";
-const READERS: &str = "awv";
+pub const SENDERS: &str = "awp";
+pub const WORKERS: &str = "aw";
+pub const READERS: &str = "awv";
 /// The callers that may use a reading route that names no queue.
 const ANY_READER: &str = "awvo";
-const ADMIN: &str = "a";
+pub const ADMIN: &str = "a";
 
 const BODY: &str = r#"{"body":"x"}"#;
 const RECEIPTS: &str = r#"{"receipts":[]}"#;
@@ -98,7 +98,7 @@ const ROUTES: &[(&str, &str, &str)] = &[
 
 /// Starts a server with a queue, a bundle, a topic, a group, a schedule and a schema, all named
 /// `tlq`. Also returns each caller's letter and access token.
-fn populated() -> (TempDir, Server, Vec<(char, String)>) {
+pub fn populated() -> (TempDir, Server, Vec<(char, String)>) {
     let dir = scratch();
     let roles = ["a admin", "w worker", "p producer", "v viewer", "o admin --queues oth*"];
     let add = |role: &str| {

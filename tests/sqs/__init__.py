@@ -1,0 +1,1 @@
+"""Amazon SQS's API, tested with its real clients."""
