@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 import unittest
@@ -15,7 +16,7 @@ from botocore.auth import SigV4Auth, SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from tests.servers import Server, eventually
+from tests.servers import TIMEOUT, Server, eventually
 from tests.sqs.harness import REGION, Base, client_of
 
 LIST = b"Action=ListQueues"
@@ -121,6 +122,22 @@ class Access(Base, unittest.TestCase):
         eventually(lambda: url in self.server.http(**self.signed(new))[2])
         self.assert_answered(self.signed(old), 403, "InvalidClientTokenId")
 
+    def test_a_keys_id_alone_cannot_use_up_the_servers_room(self):
+        _, leaked = self.start(
+            "max_bytes_in_flight = '16MiB'", "ada --role admin", "bob --role producer"
+        )
+        head = f"POST / HTTP/1.1\r\nHost: localhost\r\nAuthorization: AWS4-HMAC-SHA256 Credential={leaked[0]}\r\n"
+        answers = []
+        for _ in range(4):
+            connection = socket.create_connection(("127.0.0.1", self.server.http_port), TIMEOUT)
+            self.enterContext(connection)
+            connection.sendall(
+                f"{head}Content-Length: 4000000\r\nExpect: 100-continue\r\n\r\n".encode()
+            )
+            answers.append(connection.recv(12))
+        self.assertEqual(answers, [b"HTTP/1.1 100"] + [b"HTTP/1.1 400"] * 3)
+        self.send(self.queue(), "x" * 1_000_000)
+
     def test_an_unknown_key_is_anonymous_and_a_wrong_secret_is_not(self):
         [key] = self.start("anonymous = ['open*']", "ada --role admin")
         closed = self.queue()
@@ -174,6 +191,7 @@ class Access(Base, unittest.TestCase):
                 "com.amazon.coral.service#UnknownOperationException",
             ),
             (send, b"{", "com.amazon.coral.service#InvalidParameterValueException"),
+            (send, b'{"a":[' + b'"",' * 10_000 + b"0]}", "at most 2000 parameters"),
             (send, b"", "com.amazon.coral.service#MissingRequiredParameterException"),
             (send, half_a_pair, "com.amazonaws.sqs#InvalidMessageContents"),
         ]:

@@ -131,3 +131,14 @@ class DeadLetters(Base):
         self.sqs.start_message_move_task(SourceArn=self.arn(dead))
         self.assertIn("has no source", self.ended_task(dead)["FailureReason"])
         self.assertEqual(self.take(dead)["Attributes"]["ApproximateReceiveCount"], "1")
+
+    def test_a_deleted_source_is_named_and_keeps_no_other_from_its_messages(self):
+        dead = self.queue()
+        gone, kept = (self.queue(RedrivePolicy=self.policy(dead)) for _ in range(2))
+        for url in (gone, kept):
+            self.bury(url, 2)
+        eventually(lambda: self.counts(dead) == [4, 0, 0])
+        self.sqs.delete_queue(QueueUrl=gone)
+        self.sqs.start_message_move_task(SourceArn=self.arn(dead))
+        self.assertIn(gone.rsplit("/", 1)[1], self.ended_task(dead)["FailureReason"])
+        self.assertEqual([self.counts(dead), self.counts(kept)], [[2, 0, 0]] * 2)

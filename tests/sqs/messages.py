@@ -109,6 +109,7 @@ class Messages(Base):
             ("InvalidParameterValue", {"DelaySeconds": 901}),
             ("InvalidParameterValue", {"MessageDeduplicationId": "a"}),
             ("InvalidParameterValue", {"MessageGroupId": "a b"}),
+            ("InvalidParameterValue", {"MessageGroupId": ""}),
             ("InvalidParameterValue", {"MessageSystemAttributes": {"SenderId": text("a")}}),
             *[("InvalidParameterValue", {"MessageAttributes": bad}) for bad in bad_attributes],
         ]:
@@ -210,6 +211,13 @@ class Messages(Base):
         self.assertEqual(bodies(self.receive(url)), ["noisy"] * 10)
         self.assertEqual(self.take(url)["Attributes"]["MessageGroupId"], "b")
         self.assertEqual([len(self.receive(url)) for _ in range(10)], [10] * 9 + [0])
+
+    def test_an_extension_that_the_queues_timeout_cuts_short_is_refused(self):
+        url = self.queue()
+        self.native("PUT", url, request={"timeout": "1m"})
+        self.send(url)
+        with self.refused("InvalidParameterValue"):
+            self.hide(url, self.take(url), 600)
 
     def test_a_full_queue_asks_the_client_to_try_again(self):
         url = self.queue()

@@ -56,7 +56,7 @@ pub use group::{
     DEAD_LETTER_ENDING, DEAD_LETTER_HEADERS, Group, GroupChange, GroupSettings, Retries, Stuck,
 };
 pub use job_options::{JobOptions, TASK_HEADER};
-pub use message::{ATTRIBUTES_HEADER, Delivery, Message, SOURCE_HEADER, Sent, State};
+pub use message::{Delivery, Message, SOURCE_HEADER, Sent, State};
 pub use new_message::{Due, NewMessage};
 pub use policy::{Caps, Policy};
 pub use request::{

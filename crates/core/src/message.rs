@@ -13,9 +13,6 @@ use crate::{Attempt, Error, ErrorCode, JobAddress, Json, Limit, Story, Ties, Tim
 
 /// The header that names the queue which a job has left for a dead-letter queue.
 pub const SOURCE_HEADER: &str = "x-source-queue";
-/// The header in which a protocol keeps those of a message's attributes that cannot be headers of
-/// their own. It has a size limit of its own.
-pub const ATTRIBUTES_HEADER: &str = "x-attributes";
 
 with_fields! {
     SentFields,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{ATTRIBUTES_HEADER, Error, ErrorCode, Limit, Rate, Result};
+use crate::{Error, ErrorCode, Limit, Rate, Result};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_BATCH: usize = 10_000;
@@ -23,6 +23,9 @@ pub const MAX_PRIORITY: u32 = i32::MAX as u32;
 /// The most headers that a message can have, and the most labels that a queue can have.
 pub const MAX_PAIRS: usize = 128;
 pub const MAX_PAIRS_BYTES: usize = 64 << 10;
+/// The header in which a protocol keeps those of a message's attributes that cannot be headers of
+/// their own. It has a size limit of its own.
+pub const ATTRIBUTES_HEADER: &str = "x-attributes";
 /// The size limit of [`ATTRIBUTES_HEADER`], which leaves room for 1 MiB of values as JSON.
 pub const MAX_ATTRIBUTES_BYTES: usize = 3 << 20;
 /// The most headers in a STOMP or TTMP frame: a message's headers, plus room for the frame's own.

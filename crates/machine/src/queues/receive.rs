@@ -26,7 +26,7 @@ pub struct Leased {
     /// Whether the receive got nothing only because it hit its limit of work on expired or
     /// held-back messages. The caller should repeat it at once.
     pub try_again: bool,
-    /// For each run of `messages`, the index at which it ends, and its `timeout`: the longest that
+    /// For each stretch of `messages` under one lease, the index at which it ends, and its `timeout`: the longest that
     /// an attempt can last, however often it is extended. The worker stops the job when it passes.
     pub timeouts: Vec<(usize, Option<Duration>)>,
     /// Whether the queue has a `concurrency` limit. If so, the worker has to stop the job when its

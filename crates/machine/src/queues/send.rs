@@ -91,6 +91,7 @@ impl Machine {
             cx.journal.reserve(settling, Purpose::Drain)?;
         }
         let claimed = self.claim_leases(cx, commit)?;
+        self.check_ttls(commit)?;
         let has_bundles = commit.bundles().next().is_some();
         let mut bundles = None;
         let is_capped = |queue: &Touched| {

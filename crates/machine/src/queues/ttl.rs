@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use millpond_core::{Limit, Result, Timestamp};
+use millpond_core::internal::*;
+use millpond_core::{Commit, Error, Limit, Result, State, Timestamp};
 
 use crate::journal::Purpose;
 use crate::journal::numbers::Slot;
@@ -12,16 +13,38 @@ use crate::{Context, Machine, STEP};
 /// How many slots one step looks at. Most belong to other queues, and cost next to nothing.
 const SLOTS_IN_STEP: u32 = 16 * STEP as u32;
 
-/// Returns the expiry that a queue's `ttl` gives a message which arrives `now`. If that would end
-/// before the message is `due`, it counts from then instead.
+/// Returns the expiry that a queue's `ttl` gives a message which has arrived at `start`. If that would
+/// end before the message is `due`, it counts from then instead.
 #[inline]
-pub fn expiry_under(ttl: Limit<Duration>, now: Timestamp, due: Timestamp) -> Option<Expiry> {
+pub fn expiry_under(ttl: Limit<Duration>, start: Timestamp, due: Timestamp) -> Option<Expiry> {
     let ttl = ttl.finite()?;
-    let from = if due < now + ttl { now } else { due };
+    let from = if due < start + ttl { start } else { due };
     Some(Expiry { at: from + ttl, from: Some(from) })
 }
 
 impl Machine {
+    /// Refuses a commit with a message whose own `ttl` would end during its queue's `delay`.
+    pub(crate) fn check_ttls(&self, commit: &Commit) -> Result<()> {
+        for (queue, message) in commit.addressed() {
+            if let MessageParts { ttl: Some(ttl), due: None, .. } = *message.parts()
+                && ttl <= self.settings_for(queue).delay
+            {
+                return Err(Error::invalid(format!(
+                    "the message could never run: its `ttl` is no longer than the `delay` of queue \
+                     {queue:?}; make the `ttl` longer, or give a `delay` of 0"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when a message falls due, if it is scheduled and has had no attempt.
+    fn first_due(&self, slot: Slot) -> Option<Timestamp> {
+        let entry = &self.entries[slot];
+        let is_new = entry.state == State::Scheduled && entry.attempts() == 0;
+        is_new.then(|| self.unreleased(slot).map_or(entry.time(), |follower| follower.not_before))
+    }
+
     /// Passes a queue's `ttl` on to a step's worth of its unfinished messages, from the slot `first`
     /// on. Returns where to go on, or `None` at the end. It goes by slots, since a message keeps its
     /// slot whatever happens to it between two steps.
@@ -30,12 +53,14 @@ impl Machine {
         let ttl = self.queues[&number].settings.ttl;
         let end = first.0.saturating_add(SLOTS_IN_STEP).min(self.entries.end().0);
         let changes = (first.0..end).map(Slot).filter_map(|slot| {
-            let entry = self.entries.get(slot)?;
+            let entry = self
+                .entries
+                .get(slot)
+                .filter(|it| it.queue == number && !it.state.is_finished())?;
             let old = entry.expiry();
-            let from = old.map_or(Some(cx.now), |old| old.from)?;
-            let new = ttl.finite().map(|ttl| Expiry { at: from + ttl, from: Some(from) });
-            (entry.queue == number && !entry.state.is_finished() && new != old)
-                .then_some((slot, new))
+            let start = old.map_or(Some(cx.now), |old| old.from)?;
+            let new = expiry_under(ttl, start, self.first_due(slot).unwrap_or(start));
+            (new != old).then_some((slot, new))
         });
         let changes: Vec<_> = changes.take(STEP).collect();
         let next = changes.get(STEP - 1).map_or(end, |(last, _)| last.0 + 1);

@@ -86,6 +86,14 @@ conformance! {
         assert_eq!(pond.drain().await, ["two"]);
     }
 
+    async fn headers_count_towards_the_bytes_of_a_batch(pond) {
+        let large = NewMessage::new("").header("x-attributes", "x".repeat(3 << 20));
+        for _ in 0..2 {
+            pond.owner().send_batch(Q, vec![large.clone(); 11]).await.unwrap();
+        }
+        assert_eq!(take(&pond, Receive::new().max(22)).await.len(), 21);
+    }
+
     async fn keys_with_a_share_take_turns_and_have_no_limit(pond) {
         pond.set(SettingsChange::new().key_concurrency(Limit::Unlimited).key_share(2)).await;
         put_all(&pond, &["a1", "a2", "a3", "a4", "a5", "a6", "a7", "b1"]).await;

@@ -28,6 +28,9 @@ conformance! {
         pond.put(NewMessage::new("no delay").delay(ZERO)).await;
         pond.put(NewMessage::new("a time").deliver_at(waiting.created_at)).await;
         assert_eq!(pond.drain().await, ["no delay", "a time"]);
+        for doomed in [NewMessage::new(""), keyed("k", "").replace()] {
+            refused(pond.send(Q, doomed.ttl(HOUR)).await, ErrorCode::InvalidRequest, "could never run");
+        }
     }
 
     async fn a_new_ttl_counts_from_each_send_and_leaves_a_messages_own(pond) {
@@ -65,11 +68,23 @@ conformance! {
         pond.set(ttl(HOUR).dead_letter_queue(Some("dead"))).await;
         let late = pond.put(NewMessage::new("").delay(5 * HOUR)).await;
         assert_eq!(life_of(&pond, &late).await, Some(6 * HOUR));
+        let soon = pond.put(NewMessage::new("").delay(HOUR / 2)).await;
+        pond.set(ttl(HOUR / 4)).await;
+        assert_eq!(life_of(&pond, &soon).await, Some(HOUR / 2 + HOUR / 4));
 
         pond.configure("dead", ttl(2 * HOUR)).await.unwrap();
         pond.put_dead("letter", "boom").await;
         let letter = pond.receive("dead", Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
         assert!(letter.expires_at >= Some(letter.created_at + 2 * HOUR));
+    }
+
+    async fn messages_have_the_last_of_several_ttls_that_are_set_at_once(pond) {
+        pond.set(ttl(HOUR)).await;
+        let id = pond.send_batch(Q, vec![""; 300]).await.unwrap().remove(0).id;
+        for _ in 0..10 {
+            tokio::join!(pond.set(ttl(2 * HOUR)), pond.set(ttl(HOUR)));
+            assert_eq!(life_of(&pond, &id).await, pond.queue(Q).await.unwrap().settings.ttl.finite());
+        }
     }
 
     async fn an_imported_message_goes_on_following_its_queues_ttl(pond) {

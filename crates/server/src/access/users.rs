@@ -15,6 +15,7 @@ use wildmatch::WildMatch;
 
 use super::password::Password;
 use super::secrets::{self, Digest};
+use crate::limits::{FREE_BYTES, Meter, Reservation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -76,6 +77,21 @@ pub struct UserConfig {
 pub struct AccessKey {
     pub(super) user: Arc<User>,
     pub(super) secret: Arc<str>,
+    /// The bytes of the requests that name this key, and whose signatures are not verified yet.
+    unverified: Arc<Meter>,
+}
+
+impl AccessKey {
+    /// Counts a request until it has been read and verified. A key's id is no secret, so the requests
+    /// that name one get only an eighth of the server's bytes `in_flight`, though always one request.
+    pub fn count_unverified(&self, bytes: usize, in_flight: &Meter) -> Result<Reservation> {
+        let bytes = if bytes > FREE_BYTES { bytes } else { 0 };
+        let reservation = self.unverified.force(bytes);
+        if bytes > 0 && self.unverified.used() > bytes.max(in_flight.most / 8) {
+            return Err(in_flight.refuse());
+        }
+        Ok(reservation)
+    }
 }
 
 /// A user and its rights. A `User` is immutable: a reload that changes its configuration revokes it
@@ -260,7 +276,11 @@ impl Users {
         for text in &user.config.access_keys {
             let not_key = "has one of its `access_keys` that is not ID:SECRET, with a secret of 20 characters or more; run `millpond user key --replace`";
             let (id, secret) = secrets::read_access_key(text).ok_or(not_key)?;
-            let key = AccessKey { user: user.clone(), secret: secret.into() };
+            let key = AccessKey {
+                user: user.clone(),
+                secret: secret.into(),
+                unverified: Meter::new("", 0),
+            };
             if self.by_key_id.insert(id.into(), key).is_some() {
                 return Err(
                     "has an access key whose id is taken; run `millpond user key --replace`",

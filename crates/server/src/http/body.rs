@@ -70,16 +70,16 @@ pub async fn read(
     Ok(if whole.is_empty() { first } else { whole.into() })
 }
 
-/// Enlarges a request's reservation, if it has one, because the request will be parsed into a tree
-/// with a node for every few bytes.
-pub fn count_as_tree(
+/// Enlarges a request's reservation, if it has one, because parsing the request will take `growth`
+/// times its size.
+pub fn count_as_parsed(
     bytes: usize,
+    growth: usize,
     server: &ServerState,
     reservation: &mut Option<Reservation>,
 ) -> Result<()> {
-    const GROWTH: usize = 32;
     if let Some(reservation) = reservation {
-        reservation.try_set((bytes * GROWTH).min(server.bytes.most / 2).max(bytes))?;
+        reservation.try_set((bytes * growth).min(server.bytes.most / 2).max(bytes))?;
     }
     Ok(())
 }

@@ -25,6 +25,9 @@ use crate::{api, dashboard, push, reply, sqs, tlq};
 use connection::{CachedLogin, ConnectionState};
 use front_end::{Endpoint, FrontEnd};
 
+/// How many times its size a request takes as a tree, which has a node for every few bytes.
+const TREE_GROWTH: usize = 32;
+
 /// The front ends on the HTTP port.
 pub struct Http {
     pub hub: Arc<push::Hub>,
@@ -144,7 +147,7 @@ impl Http {
             };
             let bytes = body::read(incoming, most, state, &mut reservation).await?;
             if let Route::Added(_) = route {
-                body::count_as_tree(bytes.len(), &peer.server, &mut reservation)?;
+                body::count_as_parsed(bytes.len(), TREE_GROWTH, &peer.server, &mut reservation)?;
             }
             (caller, Request::from_parts(head, bytes.into()))
         };

@@ -3,13 +3,16 @@
 
 use axum::http::{Method, Request};
 use axum::response::Response;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use millpond::{ErrorCode, Result};
 
 use super::connection::ConnectionState;
 use super::{body, headers, log_in};
 use crate::access::Fallback;
 use crate::sqs::{self, Kind, Protocol, Signature};
+
+/// How many times its size a request takes while it is parsed and its messages are stored.
+const GROWTH: usize = 4;
 
 pub async fn answer(
     sqs: &sqs::App,
@@ -21,13 +24,13 @@ pub async fn answer(
     let peer = &state.peer;
     let refuse = |kind: Kind, message: &str| Ok(protocol.refuse(kind.because(message)));
     let mut reservation = None;
-    let read = async {
-        let bytes = body::read(incoming, sqs::MOST_REQUEST_BYTES, state, &mut reservation).await?;
-        body::count_as_tree(bytes.len(), &peer.server, &mut reservation).map(|()| bytes)
-    };
+    let announced = incoming.size_hint().upper().map_or(usize::MAX, |bytes| bytes as usize);
+    let read = body::read(incoming, sqs::MOST_REQUEST_BYTES, state, &mut reservation);
     let signature = Signature::of(&head);
     let key = signature.as_ref().map(|it| peer.access_key(it.key_id())).transpose()?.flatten();
     let (caller, bytes) = if let Some((signature, key)) = signature.as_ref().zip(key) {
+        let _unverified =
+            key.count_unverified(announced.min(sqs::MOST_REQUEST_BYTES), &peer.server.bytes)?;
         let bytes = read.await?;
         match peer.log_in_by_key(&key, |secret| signature.verify(secret, &head, &bytes)) {
             Ok(caller) => (caller, bytes),
@@ -60,6 +63,7 @@ pub async fn answer(
             caller => (caller?, read.await?),
         }
     };
+    body::count_as_parsed(bytes.len(), GROWTH, &peer.server, &mut reservation)?;
     let response = sqs.answer(protocol, &caller, (&head, &bytes), signature.as_ref()).await;
     drop(reservation);
     body::count(response, state, false)

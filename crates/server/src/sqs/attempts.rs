@@ -4,12 +4,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use millpond::{Claims, Delivery, Outcome, State};
+use millpond::{Claims, Delivery, Limit, Outcome, State};
 use millpond_core::Settlement;
 use millpond_core::internal::*;
 use parking_lot::Mutex;
 
 use super::handle::Handle;
+use super::queue_attributes::NO_VISIBILITY;
 use super::refusal::Answer;
 use crate::access::Caller;
 
@@ -63,7 +64,12 @@ impl Attempts {
 
     /// Returns the jobs of an earlier receive with this id, and starts their leases again. Returns
     /// `None` if there was no such receive, or if anything has happened to one of its jobs since.
-    pub async fn repeat(&self, caller: &Caller, id: &AttemptId) -> Answer<Option<Vec<Delivery>>> {
+    pub async fn repeat(
+        &self,
+        caller: &Caller,
+        id: &AttemptId,
+        lease: Option<Limit<Duration>>,
+    ) -> Answer<Option<Vec<Delivery>>> {
         let earlier = self.0.lock().by_id.get(id).cloned();
         let Some(earlier) = earlier.filter(|it| it.at.elapsed() < KEPT_FOR) else {
             return Ok(None);
@@ -79,7 +85,8 @@ impl Attempts {
             jobs.push(Delivery::new(job, handle.receipt));
         }
         let receipts = Claims::from(jobs.iter().map(|job| &job.receipt));
-        let outcomes = caller.settle(&id.queue, receipts, Settlement::Extend(None, None)).await?;
+        let extension = Settlement::Extend(lease.map(|it| it.max(NO_VISIBILITY.into())), None);
+        let outcomes = caller.settle(&id.queue, receipts, extension).await?;
         if let Some(received) = self.0.lock().by_id.get_mut(id) {
             received.repeats += 1;
         }

@@ -1,11 +1,7 @@
 //! What the three actions on batches share: the checks of their entries' ids, and their reply.
 
-use std::fmt;
-use std::marker::PhantomData;
-
 use millpond_core::check::quote;
-use serde::de::{IgnoredAny, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use super::parameters::is_plain_name;
 use super::refusal::{Answer, Kind};
@@ -17,13 +13,13 @@ pub const MOST_ENTRIES: usize = 10;
 #[serde(rename_all = "PascalCase")]
 pub struct Batch<T> {
     pub queue_url: Option<String>,
-    entries: Option<Entries<T>>,
+    entries: Option<Vec<T>>,
 }
 
 impl<T> Batch<T> {
     /// Returns the entries' ids, which `id_of` takes out of them, and the entries.
     pub fn split(self, id_of: impl Fn(&mut T) -> Option<String>) -> Answer<(Vec<String>, Vec<T>)> {
-        let mut entries = self.entries.map(|entries| entries.0).unwrap_or_default();
+        let mut entries = self.entries.unwrap_or_default();
         if entries.is_empty() {
             return Err(Kind::EmptyBatchRequest.because("a batch needs at least one entry"));
         } else if entries.len() > MOST_ENTRIES {
@@ -69,36 +65,4 @@ pub fn reply(item: &'static str, ids: Vec<String>, answers: Vec<Answer<Record>>)
         ("Successful", Part::RequiredList(item, successful)),
         ("Failed", Part::RequiredList("BatchResultErrorEntry", failed)),
     ])
-}
-
-/// A batch's entries, up to one more than it can have. An entry in memory is far larger than the
-/// shortest one in a request, so the rest are passed over.
-struct Entries<T>(Vec<T>);
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Entries<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(FirstEntries(PhantomData))
-    }
-}
-
-struct FirstEntries<T>(PhantomData<T>);
-
-impl<'de, T: Deserialize<'de>> Visitor<'de> for FirstEntries<T> {
-    type Value = Entries<T>;
-
-    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("a list of entries")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Entries<T>, A::Error> {
-        let mut entries = Vec::with_capacity(MOST_ENTRIES);
-        while let Some(entry) = list.next_element()? {
-            entries.push(entry);
-            if entries.len() > MOST_ENTRIES {
-                IgnoredAny.visit_seq(list)?;
-                break;
-            }
-        }
-        Ok(Entries(entries))
-    }
 }

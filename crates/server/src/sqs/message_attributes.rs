@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
 use base64::prelude::Engine;
 use md5::{Digest, Md5};
-use millpond_core::check::{MAX_PAIRS_BYTES, quote};
-use millpond_core::{ATTRIBUTES_HEADER, SOURCE_HEADER};
+use millpond_core::SOURCE_HEADER;
+use millpond_core::check::{ATTRIBUTES_HEADER, MAX_PAIRS_BYTES, quote};
 use serde::Deserialize;
 
 use super::parameters::{Content, allowed_text};

@@ -138,7 +138,7 @@ impl App {
     ) -> Response {
         let answer = async {
             let parameters = match protocol {
-                Protocol::Json => Parameters::Json(body),
+                Protocol::Json => Parameters::of_json(body)?,
                 Protocol::Query => Parameters::of_query(head, body)?,
             };
             let (action, handler) = find_action(&parameters, head)?;

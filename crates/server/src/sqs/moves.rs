@@ -1,13 +1,13 @@
 //! Move tasks, which send a dead-letter queue's messages back to their sources, or to another queue.
 //!
-//! Each step is one commit that acks some messages and sends their copies. So a task that ends half way,
+//! One commit acks some messages and sends their copies. So a task that ends half way,
 //! or whose server dies, loses and doubles nothing, and can simply be started again.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use millpond::{Commit, Delivery, Error, ErrorCode, NewMessage, Timestamp};
+use millpond::{Claims, Commit, Delivery, Error, ErrorCode, NewMessage, Timestamp};
 use millpond_core::internal::*;
 use millpond_core::operations::{ShowQueue, ShowSettings};
 use millpond_core::{SOURCE_HEADER, Settlement};
@@ -224,31 +224,48 @@ impl Task {
             let ready = caller.call(ShowQueue::new(&self.source)).await?.counts.ready;
             return Ok((ready > 0).then_some(0));
         }
-        let receipts: Vec<_> = jobs.iter().map(|job| job.receipt.clone()).collect();
-        let mut commit = Commit::new().needing_queues();
-        let mut fault = Ok(());
+        let count = jobs.len() as u64;
+        let mut by_target = BTreeMap::<_, Vec<_>>::new();
         for job in jobs {
-            match self.destination.as_ref().or(job.headers.get(SOURCE_HEADER)).cloned() {
-                Some(target) => {
-                    commit = commit.ack(&self.source, &job.receipt).send(&target, copy_of(job))
-                }
-                None => {
-                    fault = Err(Error::invalid(
-                        "a message is no dead letter, and so has no source; give a `DestinationArn`",
-                    ))
-                }
+            let target = self.destination.as_ref().or(job.headers.get(SOURCE_HEADER));
+            by_target.entry(target.cloned()).or_default().push(job);
+        }
+        // A target that refuses its messages does not keep the others from theirs.
+        let mut moved = Ok(Some(count));
+        for (target, jobs) in by_target {
+            let receipts = Claims::from(jobs.iter().map(|job| &job.receipt));
+            if let Err(error) = self.move_to(caller, target, jobs).await {
+                // If the release fails too, the leases lapse.
+                let _ = caller
+                    .settle(&self.source, receipts, Settlement::Release(Duration::ZERO))
+                    .await;
+                moved = Err(error);
             }
         }
-        let count = commit.message_count() as u64;
-        let committed = caller.commit(commit).await.map(|_| self.progress.lock().moved += count);
-        if let Err(error) = committed.and(fault) {
-            // Releasing does nothing to those that have moved. If it fails too, the leases lapse.
-            let _ = caller
-                .settle(&self.source, receipts.into(), Settlement::Release(Duration::ZERO))
-                .await;
-            return Err(error);
-        }
-        Ok(Some(count))
+        moved
+    }
+
+    async fn move_to(
+        &self,
+        caller: &Caller,
+        target: Option<String>,
+        jobs: Vec<Delivery>,
+    ) -> millpond::Result<()> {
+        let target = target.ok_or_else(|| {
+            Error::invalid("a message was sent straight to this queue, and so has no source; give a `DestinationArn`")
+        })?;
+        let add = |commit: Commit, job: Delivery| {
+            commit.ack(&self.source, &job.receipt).send(&target, copy_of(job))
+        };
+        let commit = jobs.into_iter().fold(Commit::new().needing_queues(), add);
+        let sent = caller.commit(commit).await.map_err(|error| match error.code() {
+            ErrorCode::NotFound => Error::invalid(format!(
+                "queue {target:?} has been deleted; create it again, or give another `DestinationArn`"
+            )),
+            _ => error,
+        })?;
+        self.progress.lock().moved += sent.len() as u64;
+        Ok(())
     }
 }
 

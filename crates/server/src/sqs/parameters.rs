@@ -5,12 +5,13 @@ use std::ops::RangeInclusive;
 
 use axum::http::request::Parts;
 use millpond_core::check::{cut, quote};
-use serde::de::{DeserializeOwned, Visitor};
+use serde::de::{DeserializeOwned, Error, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::query;
 use super::refusal::{Answer, Kind, Refusal, invalid};
+use crate::limits::FREE_BYTES;
 
 /// A request's parameters, from which each action reads those that it knows.
 pub enum Parameters<'a> {
@@ -18,7 +19,14 @@ pub enum Parameters<'a> {
     Query(Value),
 }
 
-impl Parameters<'_> {
+impl<'a> Parameters<'a> {
+    pub fn of_json(json: &'a [u8]) -> Answer<Self> {
+        if json.len() > FREE_BYTES && count_values(json) > query::MOST_PARAMETERS {
+            return Err(invalid(query::too_many_parameters()));
+        }
+        Ok(Self::Json(json))
+    }
+
     pub fn of_query(head: &Parts, body: &[u8]) -> Answer<Self> {
         let in_url = head.uri.query().unwrap_or_default().as_bytes();
         query::parse(&[in_url, body]).map(Self::Query).map_err(invalid)
@@ -34,6 +42,21 @@ impl Parameters<'_> {
             invalid(format!("cannot read the request: {}", cut(&error.to_string())))
         })
     }
+}
+
+/// Returns about how many values some JSON has. A parsed value can take a hundred times the bytes of its
+/// text, so a large request has to be mostly the text of its messages.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut is_in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// Returns a parameter that has to be given. One that is empty counts as missing.
@@ -53,7 +76,8 @@ impl<'de> Deserialize<'de> for Scalar {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Ok(Self(match Value::deserialize(deserializer)? {
             Value::String(text) => text,
-            other => other.to_string(),
+            scalar @ (Value::Number(_) | Value::Bool(_)) => scalar.to_string(),
+            _ => return Err(D::Error::custom("expected a string or a number")),
         }))
     }
 }

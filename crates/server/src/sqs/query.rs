@@ -11,7 +11,7 @@ use percent_encoding::percent_decode;
 use serde_json::{Map, Value};
 
 /// The most parameters in a request. A full batch with all its attributes has under 500.
-const MOST_PARAMETERS: usize = 2000;
+pub const MOST_PARAMETERS: usize = 2000;
 /// The most parts that a known parameter's name has. Deeper ones are unknown, and so are ignored.
 const DEEPEST: usize = 6;
 
@@ -57,12 +57,16 @@ pub fn pairs(form: &[u8]) -> impl Iterator<Item = Result<(String, String), Strin
     })
 }
 
+pub fn too_many_parameters() -> String {
+    format!("a request takes at most {MOST_PARAMETERS} parameters; send fewer at a time")
+}
+
 /// Returns the JSON for the parameters of some forms, or what is wrong with them.
 pub fn parse(forms: &[&[u8]]) -> Result<Value, String> {
     let mut root = Node::default();
     for (count, pair) in forms.iter().flat_map(|form| pairs(form)).enumerate() {
         if count == MOST_PARAMETERS {
-            return Err(format!("a request takes at most {MOST_PARAMETERS} parameters"));
+            return Err(too_many_parameters());
         }
         let (name, value) = pair?;
         let parts = name.splitn(DEEPEST + 1, '.');
@@ -73,6 +77,10 @@ pub fn parse(forms: &[&[u8]]) -> Result<Value, String> {
         }
     }
     root.into_object().map(Value::Object)
+}
+
+fn is_plural(name: &str) -> bool {
+    LISTS.iter().any(|list| list.1 == name) || MAPS.iter().any(|map| map.1 == name)
 }
 
 impl Node {
@@ -91,8 +99,8 @@ impl Node {
                 object.insert(plural.into(), items.collect::<Result<_, _>>()?);
             } else if let Some((_, plural, key)) = MAPS.into_iter().find(|map| map.0 == name) {
                 object.insert(plural.into(), node.into_map(&name, key)?.into());
-            } else if node.value.as_deref() != Some("") {
-                // An SDK writes an empty list as its plural name with an empty value.
+            } else if node.value.as_deref() != Some("") || !is_plural(&name) {
+                // An SDK writes an empty list as its plural name with an empty value, which is left out.
                 object.insert(name, node.into_json()?);
             }
         }

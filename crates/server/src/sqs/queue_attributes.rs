@@ -256,7 +256,13 @@ fn is_json_object(text: &str) -> bool {
 /// Logs those of the attributes that ask for protection which millpond does not give. They are accepted
 /// all the same, since the tools that create queues set them as a matter of course.
 pub fn warn_of_protections(queue: &str, attributes: &BTreeMap<String, Scalar>) {
-    for name in ["Policy", "RedriveAllowPolicy", "KmsMasterKeyId", "SqsManagedSseEnabled"] {
+    for name in [
+        "Policy",
+        "RedriveAllowPolicy",
+        "KmsMasterKeyId",
+        "KmsDataKeyReusePeriodSeconds",
+        "SqsManagedSseEnabled",
+    ] {
         if attributes.get(name).is_some_and(|value| !matches!(&*value.0, "" | "false")) {
             warn_of_no_effect(queue, name);
         }

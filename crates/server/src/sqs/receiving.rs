@@ -19,13 +19,11 @@ use super::handle::Handle;
 use super::message_attributes::{Attributes, DEDUPLICATION_HEADER, TRACE_HEADER, md5_of};
 use super::parameters::{Scalar, allowed_text, number, token};
 use super::queue_attributes::{LONGEST_VISIBILITY, LONGEST_WAIT};
-use super::refusal::{Answer, invalid};
+use super::refusal::Answer;
 use super::reply::{Part, Reply};
 use super::sending::sequence_number;
 use crate::access::Right;
 
-/// The most names of attributes that a receive can ask for. Each is compared with each attribute.
-const MOST_NAMES: usize = 1000;
 const FIRST_RECEIVE: &str = "ApproximateFirstReceiveTimestamp";
 const RECEIVE_COUNT: &str = "ApproximateReceiveCount";
 
@@ -77,11 +75,6 @@ impl Call<'_> {
             system: system.into_iter().flatten().flatten().collect(),
             patterns: input.message_attribute_names.unwrap_or_default(),
         };
-        if wanted.system.len() + wanted.patterns.len() > MOST_NAMES {
-            return Err(invalid(format!(
-                "a receive takes at most {MOST_NAMES} names of attributes; ask for `All`"
-            )));
-        }
         let attempt_id = input.receive_request_attempt_id.filter(|_| profile.is_fifo);
         let attempt_id = token("ReceiveRequestAttemptId", attempt_id)?.map(|id| AttemptId {
             user: self.caller.user.name.clone(),
@@ -114,7 +107,9 @@ impl Call<'_> {
         request: Receive,
         id: AttemptId,
     ) -> Answer<Vec<Delivery>> {
-        if let Some(jobs) = self.app.attempts.repeat(self.caller, &id).await? {
+        if let Some(jobs) =
+            self.app.attempts.repeat(self.caller, &id, request.parts().lease).await?
+        {
             return Ok(jobs);
         }
         let jobs = self.receive_fit(queue, request).await?;

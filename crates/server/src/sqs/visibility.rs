@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use millpond::{Claims, Nack, Outcome, Timestamp};
+use millpond::{Claims, Limit, Nack, Outcome, Timestamp};
 use millpond_core::Settlement;
 use serde::Deserialize;
 
@@ -102,9 +102,9 @@ impl Call<'_> {
             let must_be_in_time = how.is_ack() && is_fifo(queue);
             let claims =
                 if must_be_in_time { Claims::Receipts(receipts) } else { Claims::Late(receipts) };
-            let outcomes = self.caller.settle(queue, claims, how.clone()).await?;
-            for ((at, _, handle), outcome) in alike.iter().zip(outcomes) {
-                let has_failed = match outcome {
+            let settled = self.caller.settle_fully(queue, claims, how.clone()).await?;
+            for ((at, _, handle), settled) in alike.iter().zip(settled) {
+                let has_expired = match settled.outcome {
                     Outcome::Ok => false,
                     Outcome::LeaseLost if must_be_in_time => handle
                         .job(self.caller, queue)
@@ -113,13 +113,32 @@ impl Call<'_> {
                     // Deleting a message that is gone, or that another receive has, succeeds and does nothing.
                     _ => !how.is_ack(),
                 };
-                if has_failed {
-                    answers[*at] = Err(invalid(
+                answers[*at] = match has_expired {
+                    true => Err(invalid(
                         "the receipt handle has expired: its message is gone, is visible or has been received again",
-                    ));
-                }
+                    )),
+                    false => check_granted(how, settled.remaining).map(|()| Record::new()),
+                };
             }
         }
         Ok(answers)
+    }
+}
+
+/// Fails if an extension has been cut short, which the `timeout` of a queue or of a job can do.
+fn check_granted(how: &Settlement, granted: Option<Limit<Duration>>) -> Answer<()> {
+    // The 12 hours are counted in whole seconds, and by the server's clock.
+    const SLACK: Duration = Duration::from_secs(2);
+    match (how, granted) {
+        (Settlement::Extend(Some(Limit::Finite(asked)), _), Some(Limit::Finite(granted)))
+            if granted + SLACK < *asked =>
+        {
+            Err(invalid(format!(
+                "the message stays hidden for only {} s more, since its attempt then reaches its `timeout`; \
+                 raise that setting",
+                granted.as_secs()
+            )))
+        }
+        _ => Ok(()),
     }
 }

@@ -244,7 +244,7 @@ fn the_user_command_keeps_the_rest_of_the_file_and_names_what_is_wrong() {
     let old = user(&dir, "add a.b\"c --role viewer --queues x* --queues y --token", "");
     let second = user(&dir, "token a.b\"c", "");
     let new = user(&dir, "add d --role viewer --token", "");
-    assert_eq!(user(&dir, "list", ""), "a.b\"c\tviewer\tx*, y\tno\t2\nd\tviewer\t*\tno\t1");
+    assert_eq!(user(&dir, "list", ""), "a.b\"c\tviewer\tx*, y\tno\t2\t0\nd\tviewer\t*\tno\t1\t0");
     let newer = user(&dir, "token d --replace", "");
     assert!(
         fs::read_to_string(dir.path().join(FILE))

@@ -79,9 +79,13 @@ impl Postgres {
             return Ok(queue);
         }
         let name = &queue.name;
-        for step in self.run_long("select millpond._call_find_old_ttls($1)", &[name]).await? {
-            let sql = "select millpond._call_apply_ttl($1, $2, $3)";
-            self.run_long(sql, &[LOCK_TIMEOUT, name, &step.get::<_, &str>(0)]).await?;
+        // The first round passes over locked jobs, so that an open transaction holds up no others.
+        for skips_locked in [true, false] {
+            for step in self.run_long("select millpond._call_find_old_ttls($1)", &[name]).await? {
+                let sql = "select millpond._call_apply_ttl($1, $2, $3, $4)";
+                let identities: &str = step.get(0);
+                self.run_long(sql, &[LOCK_TIMEOUT, name, &identities, &skips_locked]).await?;
+            }
         }
         self.perform(ShowQueue::new(name)).await
     }

@@ -26,6 +26,10 @@ create or replace function _most_outstanding() returns integer language sql immu
 create or replace function _after(at bigint, length bigint) returns bigint language sql immutable
     return case when length is null then _never() else least(at + length, 253402207200000) end;
 
+-- Returns how many bytes a message counts for in a batch or a page.
+create or replace function _size(body bytea, headers text) returns integer language sql immutable
+    return octet_length(body) + coalesce(octet_length(headers), 0);
+
 -- Returns the limit `own`, or `inherited` if `own` is null. A limit of -1 is no limit, and is returned as null.
 create or replace function _limit(own bigint, inherited bigint) returns bigint language sql immutable
     return nullif(coalesce(own, inherited), -1);

@@ -108,7 +108,7 @@ declare
     next integer;
 begin
     if ttls is not null then
-        perform _check_can_run(now, delays, dues, ttls);
+        perform _check_can_run(now, delays, dues, ttls), _check_ttls(q, delays, dues, ttls);
     end if;
     -- Brokers take turns to replace, or each would miss the job that the other is storing.
     if are_checked and exists (select from unnest(all_options) options where options ? 'replace') then

@@ -191,10 +191,17 @@ begin
                 ) first offset 0
             ) waiting, lateral (
                 select coalesce(array_agg(place), '{}') places, count(lane) offered, count(lane) + count(token) busy from (
-                    select place, lane, token from messages
+                    (select place, lane, token from messages
                     where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
-                        and _can_hold(q)
-                    order by place
+                        and coalesce(q.key_concurrency, q.key_rate_limit) is not null
+                    order by place)
+                    union all
+                    -- A share alone does not limit a key's leases, so this reads only the end of the line. That has all the
+                    -- messages on offer but old retries.
+                    (select place, lane, token from messages
+                    where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
+                        and coalesce(q.key_concurrency, q.key_rate_limit) is null and q.key_share is not null
+                    order by place desc limit least(q.key_share, _most_read_in_line()) + _most_read_in_line())
                 ) line
             ) active, lateral (
                 -- The key's ready messages use up the rate first. The key is rechecked whenever one is delivered.
@@ -304,7 +311,7 @@ end $$;
 
 -- Returns the positions, in order, of those of a send's messages that have to be held. `keys` has the key of each that
 -- is due, and `ids` their chosen ids. It cannot see uncommitted sends. If a message is offered wrongly, a receive makes
--- it held; if one is held wrongly, the note in `turns` gets it offered.
+-- it held, unless it has only passed a `key_share`. If one is held wrongly, the note in `turns` gets it offered.
 create or replace function _held_at_send(q queues, now bigint, keys text[], ids text[]) returns bigint[]
 language plpgsql as $$
 declare

@@ -104,14 +104,14 @@ begin
                 and coalesce(key = only_key, only_key is null) and strpos(coalesce(last_error, ''), part) > 0
                 order by at, ticket limit most + 1)
         loop
-            if most = 0 or (bytes > 0 and bytes + octet_length(m.body) > _most_batch_bytes()) then
+            if most = 0 or (bytes > 0 and bytes + _size(m.body, m.headers) > _most_batch_bytes()) then
                 more.receipt := concat_ws('.', m.state, coalesce(m.lane, m.at), m.ticket);
                 return next more;
                 return;
             end if;
             return next _show(q, m);
             most := most - 1;
-            bytes := bytes + octet_length(m.body);
+            bytes := bytes + _size(m.body, m.headers);
         end loop;
         rank := 0;
         from_ticket := 0;

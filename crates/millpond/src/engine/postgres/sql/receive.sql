@@ -28,7 +28,7 @@ create or replace function _with_runs(q queues, now bigint, heads tid[], wanted 
 language plpgsql as $$
 declare
     rows tid[] := '{}'::tid[];
-    bytes bigint := (select sum(octet_length(body)) from messages where ctid = any(heads));
+    bytes bigint := (select sum(_size(body, headers)) from messages where ctid = any(heads));
     head record;
     next record;
 begin
@@ -39,7 +39,7 @@ begin
         exit when cardinality(rows) = wanted;
         rows := rows || head.row;
         for next in
-            select ctid as row, expires_at, octet_length(body) size from messages
+            select ctid as row, expires_at, _size(body, headers) size from messages
             where queue_id = q.id and key = head.key and state = 'held' and place > head.place and place < coalesce((
                 select place from messages where queue_id = q.id and key = head.key and state <> 'held' and place > head.place
                 order by place limit 1), 1::bigint << 62)
@@ -122,7 +122,7 @@ begin
                     count(key) > 0 has_keys, bool_or(has_lapsed) has_suspects, sum(size) bytes
                 into scan from (
                     select ctid, lane, ticket, key, place, has_lapsed and batching = 'suspects_alone' has_lapsed,
-                        octet_length(body) size
+                        _size(body, headers) size
                     from messages
                     where queue_id = q.id and (lane, ticket) >= (from_lane, from_ticket)
                         and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
@@ -229,7 +229,7 @@ begin
     select plain.id, plain.lease, plain.max_attempts, plain.timeout, false, array(
         select ready.row from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
             select case when key is null and not has_lapsed and coalesce(expires_at > now, true)
-                and octet_length(body) * wanted <= _most_batch_bytes() then ctid end as row
+                and _size(body, headers) * wanted <= _most_batch_bytes() then ctid end as row
             from messages where queue_id = plain.id
                 and (lane, ticket) >= ((coalesce(f.lanes, _all_lanes()))[part], coalesce(f.tickets[part], 0))
                 and lane < coalesce(f.lanes[part + 1], 1)

@@ -114,6 +114,7 @@ begin
         perform _check_can_run(now, delays, dues, ttls);
     end if;
     if q.delay > 0 then
+        perform _check_ttls(q, delays, dues, ttls);
         delays := array(
             select case when at is null then coalesce(delay, q.delay) end from unnest(are_text, delays, dues) given(_, delay, at));
     end if;
