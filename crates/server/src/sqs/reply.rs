@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::Response;
-use serde::{Serialize, Serializer};
+use millpond_core::json::fast::Out;
 
 use super::parameters::is_allowed;
 use super::refusal::Refusal;
@@ -12,6 +12,8 @@ use super::refusal::Refusal;
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-amzn-requestid");
 const QUERY_ERROR: HeaderName = HeaderName::from_static("x-amzn-query-error");
 const NAMESPACE: &str = "http://queue.amazonaws.com/doc/2012-11-05/";
+/// Room for the reply to a batch of sends, so that most replies are never moved as they grow.
+const USUAL_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
@@ -66,21 +68,37 @@ impl From<Option<String>> for Part {
     }
 }
 
-impl Serialize for Part {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Text(text) => text.serialize(out),
-            Self::Number(number) => number.serialize(out),
-            Self::Flag(flag) => flag.serialize(out),
-            Self::Record(members) => out.collect_map(written(members)),
-            Self::List(_, items) | Self::RequiredList(_, items) => items.serialize(out),
-            Self::Map(_, entries) => out.collect_map(entries.iter().map(|(key, it)| (key, it))),
-        }
-    }
+fn written(members: &Record) -> impl Iterator<Item = (&str, &Part)> {
+    members.iter().filter(|(_, part)| !part.is_empty()).map(|(name, part)| (*name, part))
 }
 
-fn written(members: &Record) -> impl Iterator<Item = (&'static str, &Part)> {
-    members.iter().filter(|(_, part)| !part.is_empty()).map(|(name, part)| (*name, part))
+/// Returns the JSON of a record. It is written by hand, since serde looks at each byte of a body in turn.
+fn json_of(members: Record) -> Vec<u8> {
+    let mut out = Out(Vec::with_capacity(USUAL_BYTES));
+    write_json(&mut out, &Part::Record(members));
+    out.0
+}
+
+fn write_json(out: &mut Out, part: &Part) {
+    match part {
+        Part::Text(text) => out.text(text),
+        Part::Number(number) => out.value(number),
+        Part::Flag(flag) => out.value(flag),
+        Part::Record(members) => write_object(out, written(members)),
+        Part::List(_, items) | Part::RequiredList(_, items) => out.list(items, write_json),
+        Part::Map(_, entries) => write_object(out, entries.iter().map(|(key, it)| (&**key, it))),
+    };
+}
+
+fn write_object<'a, 'b>(
+    out: &'a mut Out,
+    members: impl Iterator<Item = (&'b str, &'b Part)>,
+) -> &'a mut Out {
+    out.raw("{");
+    for (at, (name, part)) in members.enumerate() {
+        write_json(out.raw(if at == 0 { "" } else { "," }).text(name).raw(":"), part);
+    }
+    out.raw("}")
 }
 
 struct Xml(String);
@@ -148,7 +166,7 @@ impl Protocol {
     pub fn reply(self, action: &str, reply: Reply) -> Response {
         let id = new_id();
         let body = match self {
-            Self::Json => millpond_core::json::write(&Part::Record(reply.unwrap_or_default())),
+            Self::Json => json_of(reply.unwrap_or_default()),
             Self::Query => Xml::document(&format!("{action}Response"), |xml| {
                 if let Some(result) = reply {
                     xml.part(&format!("{action}Result"), &Part::Record(result));
@@ -164,8 +182,7 @@ impl Protocol {
         let fault = if kind.is_senders_fault() { "Sender" } else { "Receiver" };
         let body = match self {
             Self::Json => {
-                let error = vec![("__type", kind.type_name().into()), ("message", message.into())];
-                millpond_core::json::write(&Part::Record(error))
+                json_of(vec![("__type", kind.type_name().into()), ("message", message.into())])
             }
             Self::Query => Xml::document("ErrorResponse", |xml| {
                 xml.element("Error", |xml| {

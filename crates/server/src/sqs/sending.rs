@@ -54,11 +54,13 @@ impl Input {
         body.text("the body")?;
         let attributes = Attributes::checked(self.message_attributes.unwrap_or_default())?;
         let system = Attributes::checked(self.message_system_attributes.unwrap_or_default())?;
-        let checksums = vec![
+        // The message's ids join these once it is stored.
+        let mut checksums = Record::with_capacity(6);
+        checksums.extend([
             ("MD5OfMessageBody", md5_of(&body.0).into()),
             ("MD5OfMessageAttributes", attributes.md5().into()),
             ("MD5OfMessageSystemAttributes", system.md5().into()),
-        ];
+        ]);
         let mut headers = attributes.into_headers();
         headers.extend(system.into_trace()?.map(|trace| (TRACE_HEADER.into(), trace)));
         let key = token("MessageGroupId", self.message_group_id)?;
