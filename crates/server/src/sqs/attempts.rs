@@ -27,7 +27,7 @@ pub struct AttemptId {
 
 #[derive(Clone)]
 struct Received {
-    handles: Vec<Handle>,
+    handles: Vec<String>,
     at: Instant,
     /// How often the receive has been repeated, each time with an extension of its leases.
     repeats: u32,
@@ -55,10 +55,8 @@ impl Attempts {
             }
         }
         let at = Instant::now();
-        by_id.insert(
-            id.clone(),
-            Received { handles: jobs.iter().map(Handle::of).collect(), at, repeats: 0 },
-        );
+        let handles = jobs.iter().map(|job| Handle::text_of(job, &id.queue)).collect();
+        by_id.insert(id.clone(), Received { handles, at, repeats: 0 });
         order.push_back((at, id));
     }
 
@@ -75,14 +73,15 @@ impl Attempts {
             return Ok(None);
         };
         let mut jobs = Vec::new();
-        for handle in earlier.handles {
+        for handle in &earlier.handles {
+            let handle = Handle::parse(&id.queue, handle)?;
             let Some(job) = handle.job(caller, &id.queue).await? else { return Ok(None) };
             if (job.state, job.attempt, job.extensions)
                 != (State::Leased, handle.attempt, earlier.repeats)
             {
                 return Ok(None);
             }
-            jobs.push(Delivery::new(job, handle.receipt));
+            jobs.push(Delivery::new(job, handle.receipt.into()));
         }
         let receipts = Claims::from(jobs.iter().map(|job| &job.receipt));
         let extension = Settlement::Extend(lease.map(|it| it.max(NO_VISIBILITY.into())), None);

@@ -8,51 +8,47 @@ use millpond_core::operations::FindLease;
 use super::refusal::{Answer, Kind};
 use crate::access::Caller;
 
-#[derive(Clone)]
-pub struct Handle {
-    pub receipt: String,
-    pub id: String,
+pub struct Handle<'a> {
+    pub receipt: &'a str,
     pub attempt: u32,
     pub received_at: Timestamp,
+    /// The job's id, in base64.
+    id: &'a str,
 }
 
-impl Handle {
-    pub fn of(job: &Delivery) -> Self {
-        let received_at = job.leased_at.unwrap_or_default();
-        Self { receipt: job.receipt.clone(), id: job.id.clone(), attempt: job.attempt, received_at }
-    }
-
+impl<'a> Handle<'a> {
     /// Reads the handle's job as it is now, unless it is gone.
     pub async fn job(&self, caller: &Caller, queue: &str) -> Answer<Option<Message>> {
-        match caller.call(FindLease::new(queue, &self.id)).await {
+        let id = BASE64_URL_SAFE_NO_PAD.decode(self.id).unwrap_or_default();
+        match caller.call(FindLease::new(queue, &String::from_utf8_lossy(&id))).await {
             Err(gone) if gone.code() == ErrorCode::NotFound => Ok(None),
             found => Ok(Some(found?.0)),
         }
     }
 
-    /// Returns the handle's text. That ends with a checksum which covers the queue's name, since a
+    /// Returns the handle of a job as text. That ends with a checksum which covers the queue's name, since a
     /// delete with a damaged handle, or with another queue's, would otherwise seem to succeed.
-    pub fn to_text(&self, queue: &str) -> String {
-        let mut text = String::with_capacity(self.receipt.len() + 2 * self.id.len() + 32);
+    pub fn text_of(job: &Delivery, queue: &str) -> String {
+        let mut text = String::with_capacity(job.receipt.len() + 2 * job.id.len() + 32);
         let mut digits = itoa::Buffer::new();
-        text.extend([&*self.receipt, ".", digits.format(self.attempt), "."]);
-        text.extend([digits.format(self.received_at.unix_millis()), "."]);
-        BASE64_URL_SAFE_NO_PAD.encode_string(&self.id, &mut text);
+        text.extend([&*job.receipt, ".", digits.format(job.attempt), "."]);
+        text.extend([digits.format(job.leased_at.unwrap_or_default().unix_millis()), "."]);
+        BASE64_URL_SAFE_NO_PAD.encode_string(&job.id, &mut text);
         let checksum = checksum(queue, &text);
         text.extend([".", digits.format(checksum)]);
         text
     }
 
-    pub fn parse(queue: &str, text: &str) -> Answer<Self> {
+    pub fn parse(queue: &str, text: &'a str) -> Answer<Self> {
         let parse = || {
             let (fields, given) = text.rsplit_once('.')?;
             let mut fields =
                 (given.parse() == Ok(checksum(queue, fields))).then(|| fields.split('.'))?;
             Some(Self {
-                receipt: fields.next()?.into(),
+                receipt: fields.next()?,
                 attempt: fields.next()?.parse().ok()?,
                 received_at: Timestamp::from_unix_millis(fields.next()?.parse().ok()?),
-                id: String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(fields.next()?).ok()?).ok()?,
+                id: fields.next()?,
             })
         };
         parse().ok_or_else(|| {

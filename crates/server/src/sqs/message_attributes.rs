@@ -12,10 +12,9 @@ use millpond_core::SOURCE_HEADER;
 use millpond_core::check::{ATTRIBUTES_HEADER, MAX_PAIRS_BYTES, quote};
 use serde::Deserialize;
 
+use super::output::Output;
 use super::parameters::{Content, allowed_text};
 use super::refusal::{Answer, invalid};
-use super::reply::Part;
-use crate::access::secrets::hex;
 
 /// The header that has a message's `AWSTraceHeader`.
 pub const TRACE_HEADER: &str = "x-amzn-trace-id";
@@ -118,7 +117,7 @@ impl Attributes {
     }
 
     /// Returns the checksum that SDKs verify, or `None` if there are no attributes.
-    pub fn md5(&self) -> Option<String> {
+    pub fn md5(&self) -> Option<[u8; 16]> {
         let mut md5 = (!self.0.is_empty()).then(Md5::new)?;
         let add = |md5: &mut Md5, bytes: &[u8]| {
             md5.update((bytes.len() as u32).to_be_bytes());
@@ -135,20 +134,22 @@ impl Attributes {
                 add(&mut md5, value.as_bytes());
             }
         }
-        Some(hex(&md5.finalize()))
+        Some(md5.finalize().into())
     }
 
-    pub fn into_part(self) -> Part {
-        let entries = self.0.into_iter().map(|(name, (data_type, value))| {
-            let field = if is_binary(&data_type) { "BinaryValue" } else { "StringValue" };
-            (name, Part::Record(vec![(field, value.into()), ("DataType", data_type.into())]))
+    pub fn write(&self, out: &mut Output) {
+        let names = ["MessageAttributes", "MessageAttribute", "Name"];
+        out.map(names, &self.0, |out, (data_type, value)| {
+            out.record(|out| {
+                out.text(if is_binary(data_type) { "BinaryValue" } else { "StringValue" }, value);
+                out.text("DataType", data_type);
+            });
         });
-        Part::Map(["MessageAttribute", "Name"], entries.collect())
     }
 }
 
-pub fn md5_of(body: &[u8]) -> String {
-    hex(&Md5::digest(body))
+pub fn md5_of(body: &[u8]) -> [u8; 16] {
+    Md5::digest(body).into()
 }
 
 /// Returns a type without the suffix that an application can add, as in `Number.float`.

@@ -17,6 +17,7 @@ mod batch;
 mod handle;
 mod message_attributes;
 mod moves;
+mod output;
 mod parameters;
 mod permissions;
 mod profiles;
@@ -37,12 +38,13 @@ use axum::response::Response;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use millpond_core::check::quote;
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use tokio_util::task::TaskTracker;
 
 use crate::access::Caller;
 pub use address::PublicUrl;
 use address::{Addresses, queue_in};
+use output::Output;
 use parameters::{Parameters, required};
 use refusal::Answer;
 pub(crate) use refusal::Kind;
@@ -119,6 +121,8 @@ pub(crate) struct App {
 struct Call<'a> {
     app: &'a App,
     caller: &'a Caller,
+    protocol: Protocol,
+    action: &'static str,
     parameters: Parameters<'a>,
     addresses: Addresses<'a>,
 }
@@ -149,8 +153,9 @@ impl App {
                 peer: &caller.peer,
                 region,
             };
-            let reply = handler(&Call { app: self, caller, parameters, addresses }).await?;
-            Ok(protocol.reply(action, reply))
+            let call = Call { app: self, caller, protocol, action, parameters, addresses };
+            let reply = handler(&call).await?;
+            Ok(reply.unwrap_or_else(|| protocol.reply(action, None::<fn(&mut Output)>)))
         };
         answer.await.unwrap_or_else(|refusal| protocol.refuse(refusal))
     }
@@ -174,8 +179,12 @@ fn find_action(parameters: &Parameters, head: &Parts) -> Answer<(&'static str, H
 }
 
 impl Call<'_> {
-    fn read<T: DeserializeOwned>(&self) -> Answer<T> {
+    fn read<'a, T: Deserialize<'a>>(&'a self) -> Answer<T> {
         self.parameters.read()
+    }
+
+    fn reply(&self, members: impl FnOnce(&mut Output)) -> Answer<Reply> {
+        Ok(Some(self.protocol.reply(self.action, Some(members))))
     }
 
     /// Returns the name of the queue that `QueueUrl` names, or else the request's own path.

@@ -17,11 +17,12 @@ use serde::Deserialize;
 use super::Call;
 use super::address::{is_fifo, queue_in};
 use super::message_attributes::DEDUPLICATION_HEADER;
+use super::output::Output;
 use super::parameters::{Scalar, number, required};
 use super::queues::is_source_of;
 use super::receiving::{message_id, request_for};
 use super::refusal::{Answer, Kind, Refusal, invalid};
-use super::reply::{Part, Reply, new_id};
+use super::reply::{Reply, new_id};
 use crate::access::{Caller, Right};
 
 const KEPT_FOR_EACH_QUEUE: usize = 10;
@@ -125,13 +126,13 @@ impl Call<'_> {
             progress: Mutex::default(),
         });
         self.app.moves.add(task.clone())?;
-        let reply = vec![("TaskHandle", task.handle.clone().into())];
+        let reply = self.reply(|out| out.text("TaskHandle", &task.handle));
         let caller = self.caller.clone();
         self.app.tasks.spawn(async move {
             let end = task.run(&caller).await;
             task.progress.lock().end = Some(end.map_err(|error| Refusal::from(error).message));
         });
-        Ok(Some(reply))
+        reply
     }
 
     pub(super) async fn cancel_move(&self) -> Answer<Reply> {
@@ -146,7 +147,7 @@ impl Call<'_> {
         self.caller.require_on(Right::Manage, &task.source)?;
         let mut progress = task.progress.lock();
         progress.is_cancelled = true;
-        Ok(Some(vec![("ApproximateNumberOfMessagesMoved", Part::Number(progress.moved))]))
+        self.reply(|out| out.number("ApproximateNumberOfMessagesMoved", progress.moved))
     }
 
     pub(super) async fn list_moves(&self) -> Answer<Reply> {
@@ -155,15 +156,15 @@ impl Call<'_> {
         let most = number("MaxResults", &input.max_results, 1..=KEPT_FOR_EACH_QUEUE as u64)?;
         self.caller.call(ShowSettings::new(&source)).await.map_err(not_found("SourceArn"))?;
         let tasks = self.app.moves.0.lock().get(&source).cloned().unwrap_or_default();
-        let results =
-            tasks.iter().take(most.unwrap_or(1) as usize).map(|task| self.show_task(task));
-        Ok(Some(vec![(
-            "Results",
-            Part::List("ListMessageMoveTasksResultEntry", results.collect()),
-        )]))
+        let tasks = tasks.iter().take(most.unwrap_or(1) as usize);
+        self.reply(|out| {
+            out.list(["Results", "ListMessageMoveTasksResultEntry"], tasks, |out, task| {
+                out.record(|out| self.write_task(out, task));
+            });
+        })
     }
 
-    fn show_task(&self, task: &Task) -> Part {
+    fn write_task(&self, out: &mut Output, task: &Task) {
         let Progress { moved, is_cancelled, end } = task.progress.lock().clone();
         let status = match (&end, is_cancelled) {
             (None, false) => "RUNNING",
@@ -172,20 +173,21 @@ impl Call<'_> {
             (Some(Ok(())), true) => "CANCELLED",
             (Some(Err(_)), _) => "FAILED",
         };
-        let mut members = vec![
-            ("TaskHandle", (status == "RUNNING").then(|| task.handle.clone()).into()),
-            ("Status", status.to_owned().into()),
-            ("SourceArn", self.addresses.arn(&task.source).into()),
-            ("DestinationArn", task.destination.as_ref().map(|it| self.addresses.arn(it)).into()),
-            ("ApproximateNumberOfMessagesMoved", Part::Number(moved)),
-            ("ApproximateNumberOfMessagesToMove", Part::Number(task.to_move)),
-            ("FailureReason", end.and_then(Result::err).into()),
-            ("StartedTimestamp", Part::Number(task.started_at.unix_millis())),
-        ];
-        members.extend(
-            task.per_second.map(|rate| ("MaxNumberOfMessagesPerSecond", Part::Number(rate))),
-        );
-        Part::Record(members)
+        if status == "RUNNING" {
+            out.text("TaskHandle", &task.handle);
+        }
+        out.text("Status", status);
+        out.text("SourceArn", &self.addresses.arn(&task.source));
+        if let Some(destination) = &task.destination {
+            out.text("DestinationArn", &self.addresses.arn(destination));
+        }
+        out.number("ApproximateNumberOfMessagesMoved", moved);
+        out.number("ApproximateNumberOfMessagesToMove", task.to_move);
+        out.text("FailureReason", &end.and_then(Result::err).unwrap_or_default());
+        out.number("StartedTimestamp", task.started_at.unix_millis());
+        if let Some(rate) = task.per_second {
+            out.number("MaxNumberOfMessagesPerSecond", rate);
+        }
     }
 }
 
@@ -271,7 +273,7 @@ impl Task {
 
 /// Returns a dead letter as a new message.
 fn copy_of(job: Delivery) -> NewMessage {
-    let id = message_id(&job);
+    let id = message_id(&job).into_owned();
     let millpond::Message { body, key, content_type, mut headers, priority, .. } = job.message;
     headers.remove(SOURCE_HEADER);
     headers.entry(DEDUPLICATION_HEADER.into()).and_modify(|old| *old = id);

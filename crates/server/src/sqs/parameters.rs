@@ -1,11 +1,12 @@
 //! The parameters of a request, and the checks that several actions share.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use axum::http::request::Parts;
 use millpond_core::check::{cut, quote};
-use serde::de::{DeserializeOwned, Error, Visitor};
+use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
@@ -32,7 +33,7 @@ impl<'a> Parameters<'a> {
         query::parse(&[in_url, body]).map(Self::Query).map_err(invalid)
     }
 
-    pub fn read<T: DeserializeOwned>(&self) -> Answer<T> {
+    pub fn read<T: Deserialize<'a>>(&'a self) -> Answer<T> {
         let read = match self {
             Self::Json([]) => serde_json::from_str("{}"),
             Self::Json(json) => serde_json::from_slice(json),
@@ -67,6 +68,10 @@ pub fn required<T: AsRef<[u8]>>(name: &str, value: Option<T>) -> Answer<T> {
 pub fn missing(name: &str) -> Refusal {
     Kind::MissingParameter.because(format!("the request must contain the parameter `{name}`"))
 }
+
+/// Text that is borrowed from the request, unless it has an escape. Serde copies an optional `Cow` always.
+#[derive(Default, Deserialize)]
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// A number or a text, as text. The Query protocol has only text, and clients of both protocols
 /// differ in which of the two they send.

@@ -17,7 +17,7 @@ use super::address::is_fifo;
 use super::parameters::{Scalar, is_plain_name, missing, number, required};
 use super::queue_attributes::{Draft, describe, tags, unknown, warn_of_protections};
 use super::refusal::{Answer, Kind, Refusal, invalid};
-use super::reply::{Part, Reply};
+use super::reply::Reply;
 use crate::access::Right;
 
 /// The most queues in a page of a listing.
@@ -48,8 +48,8 @@ impl Call<'_> {
         Ok((self.queue(input.queue_url.as_deref())?, input))
     }
 
-    fn url_reply(&self, queue: &str) -> Reply {
-        Some(vec![("QueueUrl", self.addresses.url(queue).into())])
+    fn url_reply(&self, queue: &str) -> Answer<Reply> {
+        self.reply(|out| out.text("QueueUrl", &self.addresses.url(queue)))
     }
 
     pub(super) async fn create_queue(&self) -> Answer<Reply> {
@@ -70,7 +70,7 @@ impl Call<'_> {
             if self.caller.call(CreateQueue::new(&queue, new.to_change())).await? {
                 self.app.profiles.forget(&queue);
                 warn_of_protections(&queue, &attributes);
-                return Ok(self.url_reply(&queue));
+                return self.url_reply(&queue);
             }
             match self.caller.settings(&queue).await.map_err(Refusal::from) {
                 Err(gone) if gone.kind == Kind::QueueDoesNotExist => {}
@@ -80,7 +80,7 @@ impl Call<'_> {
         let mut wanted = Draft::over(&queue, &present);
         fill(&mut wanted)?;
         match self.first_difference(&queue, wanted.to_change().applied_to(&present)?, present) {
-            None => Ok(self.url_reply(&queue)),
+            None => self.url_reply(&queue),
             Some(name) => Err(Kind::QueueNameExists.because(format!(
                 "queue {queue:?} exists with a different value for {name}; give the same, or change it first"
             ))),
@@ -133,7 +133,7 @@ impl Call<'_> {
     pub(super) async fn get_url(&self) -> Answer<Reply> {
         let queue = required("QueueName", self.read::<Input>()?.queue_name)?;
         self.caller.settings(&queue).await?;
-        Ok(self.url_reply(&queue))
+        self.url_reply(&queue)
     }
 
     pub(super) async fn delete_queue(&self) -> Answer<Reply> {
@@ -161,7 +161,7 @@ impl Call<'_> {
         all.retain(|name, value| {
             !value.is_empty() && asked.iter().any(|it| it == name || it == "All")
         });
-        Ok(Some(vec![("Attributes", Part::attributes(all))]))
+        self.reply(|out| out.attributes(all))
     }
 
     pub(super) async fn set_attributes(&self) -> Answer<Reply> {
@@ -194,8 +194,7 @@ impl Call<'_> {
     pub(super) async fn list_tags(&self) -> Answer<Reply> {
         let (queue, _) = self.queue_and_input()?;
         let all = tags(self.caller.call(ShowSettings::new(&queue)).await?);
-        let entries = all.map(|(key, value)| (key, value.into()));
-        Ok(Some(vec![("Tags", Part::Map(["Tag", "Key"], entries.collect()))]))
+        self.reply(|out| out.map(["Tags", "Tag", "Key"], all, |out, value| out.string(&value)))
     }
 
     pub(super) async fn list_queues(&self) -> Answer<Reply> {
@@ -223,8 +222,12 @@ impl Call<'_> {
         let mut names = self.find_queues(prefix, after, most + 1, is_wanted).await?;
         let next = names.get(most).map(|_| names[most - 1].clone());
         names.truncate(most);
-        let urls = names.iter().map(|name| self.addresses.url(name).into());
-        Ok(Some(vec![(member, Part::List("QueueUrl", urls.collect())), ("NextToken", next.into())]))
+        self.reply(|out| {
+            out.list([member, "QueueUrl"], &names, |out, name| {
+                out.string(&self.addresses.url(name))
+            });
+            out.text("NextToken", &next.unwrap_or_default());
+        })
     }
 
     /// Returns the first `most` names after `after` that have this prefix, and whose queues are wanted.

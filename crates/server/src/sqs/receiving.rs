@@ -1,5 +1,6 @@
 //! The action that receives messages.
 
+use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -17,10 +18,11 @@ use super::attempts::AttemptId;
 use super::batch::MOST_ENTRIES;
 use super::handle::Handle;
 use super::message_attributes::{Attributes, DEDUPLICATION_HEADER, TRACE_HEADER, md5_of};
+use super::output::Output;
 use super::parameters::{Scalar, allowed_text, number, token};
 use super::queue_attributes::{LONGEST_VISIBILITY, LONGEST_WAIT};
 use super::refusal::Answer;
-use super::reply::{Part, Reply};
+use super::reply::Reply;
 use super::sending::sequence_number;
 use crate::access::Right;
 
@@ -93,11 +95,13 @@ impl Call<'_> {
             None => self.receive_fit(queue, request).await?,
         };
         let stories = self.stories(queue, &jobs, &wanted).await;
-        let messages = jobs.into_iter().enumerate().map(|(at, job)| {
-            let story = stories.get(at).and_then(Option::as_ref).map_or(&[][..], Message::attempts);
-            self.show(queue, job, story, &wanted)
-        });
-        Ok(Some(vec![("Messages", Part::List("Message", messages.collect()))]))
+        self.reply(|out| {
+            out.list(["Messages", "Message"], jobs.iter().enumerate(), |out, (at, job)| {
+                let story =
+                    stories.get(at).and_then(Option::as_ref).map_or(&[][..], Message::attempts);
+                out.record(|out| self.write(out, queue, job, story, &wanted));
+            });
+        })
     }
 
     /// Receives, unless this repeats a receive whose jobs are still as it left them.
@@ -169,25 +173,28 @@ impl Call<'_> {
         join_all(reads).await
     }
 
-    fn show(&self, queue: &str, job: Delivery, story: &[Attempt], wanted: &Wanted) -> Part {
-        let id = message_id(&job);
-        let handle = Handle::of(&job).to_text(queue);
-        let system = match wanted.system.is_empty() {
-            true => Vec::new(),
-            false => self.system_attributes(queue, &job, &id, story),
-        };
-        let system = system.into_iter().filter(|(name, _)| wanted.has_system(name));
-        let attributes = Attributes::in_headers(&job.headers, |name| wanted.has(name));
-        let body = String::from_utf8(job.message.body).expect("the body has been checked");
-        Part::Record(vec![
-            ("MessageId", id.into()),
-            ("ReceiptHandle", handle.into()),
-            ("MD5OfBody", md5_of(body.as_bytes()).into()),
-            ("Body", body.into()),
-            ("Attributes", Part::attributes(system)),
-            ("MD5OfMessageAttributes", attributes.md5().into()),
-            ("MessageAttributes", attributes.into_part()),
-        ])
+    fn write(
+        &self,
+        out: &mut Output,
+        queue: &str,
+        job: &Delivery,
+        story: &[Attempt],
+        wanted: &Wanted,
+    ) {
+        let id = message_id(job);
+        out.text("MessageId", &id);
+        out.text("ReceiptHandle", &Handle::text_of(job, queue));
+        out.md5("MD5OfBody", Some(md5_of(&job.body)));
+        out.text("Body", str::from_utf8(&job.body).expect("the body has been checked"));
+        if !wanted.system.is_empty() {
+            let all = self.system_attributes(queue, job, &id, story);
+            out.attributes(all.into_iter().filter(|(name, _)| wanted.has_system(name)));
+        }
+        if !wanted.patterns.is_empty() {
+            let attributes = Attributes::in_headers(&job.headers, |name| wanted.has(name));
+            out.md5("MD5OfMessageAttributes", attributes.md5());
+            attributes.write(out);
+        }
     }
 
     fn system_attributes(
@@ -230,13 +237,14 @@ pub fn request_for(queue: &str) -> Receive {
 
 /// Returns a job's id if that is a UUID, as clients expect. Otherwise derives one, which sorts by the
 /// time of the send as generated ids do.
-pub fn message_id(job: &Message) -> String {
+pub fn message_id(job: &Message) -> Cow<'_, str> {
     if job.id.len() == 36 && Uuid::try_parse(&job.id).is_ok() {
-        return job.id.clone();
+        return Cow::Borrowed(&job.id);
     }
     let hash = Md5::digest(&job.id);
     let rest = hash.first_chunk().expect("a hash is longer");
     uuid::Builder::from_unix_timestamp_millis(job.created_at.unix_millis(), rest)
         .into_uuid()
         .to_string()
+        .into()
 }

@@ -7,15 +7,17 @@ use millpond_core::internal::*;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use super::batch::{self, Batch};
+use super::address::is_fifo;
+use super::batch::Batch;
 use super::message_attributes::{
     self, Attributes, DEDUPLICATION_HEADER, Given, TRACE_HEADER, md5_of,
 };
-use super::parameters::{Content, Scalar, missing, number, required, token};
+use super::output::Output;
+use super::parameters::{Content, Scalar, Text, missing, number, required, token};
 use super::profiles::Profile;
 use super::queue_attributes::LONGEST_DELAY;
 use super::refusal::{Answer, Kind, Refusal, invalid};
-use super::reply::{Record, Reply};
+use super::reply::Reply;
 use super::{Call, MOST_BYTES};
 use crate::access::Right;
 use crate::access::secrets::{digest_of, hex};
@@ -23,9 +25,10 @@ use crate::access::secrets::{digest_of, hex};
 /// The parameters of `SendMessage`, or of one entry of a batch.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Input {
+struct Input<'a> {
     queue_url: Option<String>,
-    id: Option<String>,
+    #[serde(borrow)]
+    id: Option<Text<'a>>,
     message_body: Option<Content>,
     delay_seconds: Option<Scalar>,
     message_attributes: Option<Given>,
@@ -34,14 +37,34 @@ struct Input {
     message_deduplication_id: Option<String>,
 }
 
-impl Input {
+/// The checksums of a message's body, of its attributes and of its system attributes.
+struct Checksums([Option<[u8; 16]>; 3]);
+
+/// What the reply says of a message that has been stored.
+struct Stored {
+    id: String,
+    checksums: Checksums,
+}
+
+impl Stored {
+    fn write(&self, out: &mut Output, queue: &str) {
+        let names = ["MD5OfMessageBody", "MD5OfMessageAttributes", "MD5OfMessageSystemAttributes"];
+        names.into_iter().zip(self.checksums.0).for_each(|(name, md5)| out.md5(name, md5));
+        if is_fifo(queue) {
+            out.text("SequenceNumber", &sequence_number(&self.id).unwrap_or_default());
+        }
+        out.text("MessageId", &self.id);
+    }
+}
+
+impl Input<'_> {
     fn size(&self) -> usize {
         self.message_body.as_ref().map_or(0, |body| body.0.len())
             + self.message_attributes.as_ref().map_or(0, message_attributes::size_of)
     }
 
     /// Returns the message to send, and the checksums that its reply has.
-    fn into_message(self, queue: Profile) -> Answer<(NewMessage, Record)> {
+    fn into_message(self, queue: Profile) -> Answer<(NewMessage, Checksums)> {
         let size = self.size();
         let body = required("MessageBody", self.message_body)?;
         if size > queue.most_bytes {
@@ -54,13 +77,7 @@ impl Input {
         body.text("the body")?;
         let attributes = Attributes::checked(self.message_attributes.unwrap_or_default())?;
         let system = Attributes::checked(self.message_system_attributes.unwrap_or_default())?;
-        // The message's ids join these once it is stored.
-        let mut checksums = Record::with_capacity(6);
-        checksums.extend([
-            ("MD5OfMessageBody", md5_of(&body.0).into()),
-            ("MD5OfMessageAttributes", attributes.md5().into()),
-            ("MD5OfMessageSystemAttributes", system.md5().into()),
-        ]);
+        let checksums = Checksums([Some(md5_of(&body.0)), attributes.md5(), system.md5()]);
         let mut headers = attributes.into_headers();
         headers.extend(system.into_trace()?.map(|trace| (TRACE_HEADER.into(), trace)));
         let key = token("MessageGroupId", self.message_group_id)?;
@@ -116,7 +133,8 @@ impl Call<'_> {
     pub(super) async fn send(&self) -> Answer<Reply> {
         let input: Input = self.read()?;
         let queue = self.queue(input.queue_url.as_deref())?;
-        self.send_all(&queue, vec![input]).await?.remove(0).map(Some)
+        let stored = self.send_all(&queue, vec![input]).await?.remove(0)?;
+        self.reply(|out| stored.write(out, &queue))
     }
 
     pub(super) async fn send_batch(&self) -> Answer<Reply> {
@@ -129,11 +147,12 @@ impl Call<'_> {
                 format!("the messages have {size} bytes, but a batch takes {MOST_BYTES}; split it");
             return Err(Kind::BatchRequestTooLong.because(message));
         }
-        Ok(batch::reply("SendMessageBatchResultEntry", ids, self.send_all(&queue, entries).await?))
+        let answers = self.send_all(&queue, entries).await?;
+        self.reply_to_batch(&ids, &answers, |out, stored| stored.write(out, &queue))
     }
 
     /// Sends the entries that are valid, and answers each.
-    async fn send_all(&self, queue: &str, entries: Vec<Input>) -> Answer<Vec<Answer<Record>>> {
+    async fn send_all(&self, queue: &str, entries: Vec<Input<'_>>) -> Answer<Vec<Answer<Stored>>> {
         let profile = self.app.profiles.get(self.caller, Right::Send, queue).await?;
         let mut messages = Vec::with_capacity(entries.len());
         let checked = entries.into_iter().map(|entry| {
@@ -144,14 +163,9 @@ impl Call<'_> {
         let checked: Vec<Answer<_>> = checked.collect();
         let mut stored = self.store(queue, messages).await?.into_iter();
         let answers = checked.into_iter().map(|checksums| {
-            let mut members = checksums?;
+            let checksums = checksums?;
             let Sent { id, .. } = stored.next().expect("each message is answered")?;
-            members.push((
-                "SequenceNumber",
-                profile.is_fifo.then(|| sequence_number(&id)).flatten().into(),
-            ));
-            members.push(("MessageId", id.into()));
-            Ok(members)
+            Ok(Stored { id, checksums })
         });
         Ok(answers.collect())
     }

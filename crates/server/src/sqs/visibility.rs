@@ -8,21 +8,23 @@ use serde::Deserialize;
 
 use super::Call;
 use super::address::is_fifo;
-use super::batch::{self, Batch};
+use super::batch::Batch;
 use super::handle::Handle;
-use super::parameters::{Scalar, missing, number, required};
+use super::parameters::{Scalar, Text, missing, number, required};
 use super::queue_attributes::LONGEST_VISIBILITY;
 use super::refusal::{Answer, invalid};
-use super::reply::{Record, Reply};
+use super::reply::Reply;
 use crate::access::Right;
 
 /// The parameters of an action on one message, or of one entry of a batch.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Input {
+struct Input<'a> {
     queue_url: Option<String>,
-    id: Option<String>,
-    receipt_handle: Option<String>,
+    #[serde(borrow)]
+    id: Option<Text<'a>>,
+    #[serde(borrow)]
+    receipt_handle: Option<Text<'a>>,
     visibility_timeout: Option<Scalar>,
 }
 
@@ -55,7 +57,7 @@ impl Call<'_> {
     }
 
     pub(super) async fn delete_batch(&self) -> Answer<Reply> {
-        self.settle_batch("DeleteMessageBatchResultEntry", deletion).await
+        self.settle_batch(deletion).await
     }
 
     pub(super) async fn change_visibility(&self) -> Answer<Reply> {
@@ -63,41 +65,41 @@ impl Call<'_> {
     }
 
     pub(super) async fn change_visibility_batch(&self) -> Answer<Reply> {
-        self.settle_batch("ChangeMessageVisibilityBatchResultEntry", change_of_visibility).await
+        self.settle_batch(change_of_visibility).await
     }
 
     async fn settle_one(&self, intent: Intent) -> Answer<Reply> {
         let input: Input = self.read()?;
         let queue = self.queue(input.queue_url.as_deref())?;
-        self.settle_all(&queue, &[input], intent).await?.remove(0).map(|_| None)
+        self.settle_all(&queue, &[input], intent).await?.remove(0).map(|()| None)
     }
 
-    async fn settle_batch(&self, item: &'static str, intent: Intent) -> Answer<Reply> {
+    async fn settle_batch(&self, intent: Intent) -> Answer<Reply> {
         let batch: Batch<Input> = self.read()?;
         let queue = self.queue(batch.queue_url.as_deref())?;
         let (ids, entries) = batch.split(|entry| entry.id.take())?;
-        Ok(batch::reply(item, ids, self.settle_all(&queue, &entries, intent).await?))
+        self.reply_to_batch(&ids, &self.settle_all(&queue, &entries, intent).await?, |_, ()| {})
     }
 
     /// Settles the entries that are valid, and answers each.
     async fn settle_all(
         &self,
         queue: &str,
-        entries: &[Input],
+        entries: &[Input<'_>],
         intent: Intent,
-    ) -> Answer<Vec<Answer<Record>>> {
+    ) -> Answer<Vec<Answer<()>>> {
         self.app.profiles.get(self.caller, Right::Receive, queue).await?;
         let mut valid = Vec::with_capacity(entries.len());
         let checked = entries.iter().enumerate().map(|(at, entry)| {
-            let handle =
-                Handle::parse(queue, required("ReceiptHandle", entry.receipt_handle.as_deref())?)?;
+            let text = entry.receipt_handle.as_ref().map(|text| &*text.0);
+            let handle = Handle::parse(queue, required("ReceiptHandle", text)?)?;
             valid.push((at, intent(entry, &handle)?, handle));
-            Ok(Record::new())
+            Ok(())
         });
         let mut answers: Vec<_> = checked.collect();
         for alike in valid.chunk_by(|one, next| one.1 == next.1) {
             let how = &alike[0].1;
-            let receipts = alike.iter().map(|(.., handle)| handle.receipt.clone()).collect();
+            let receipts = alike.iter().map(|(.., handle)| handle.receipt.into()).collect();
             // A handle counts until the next receive, except that a FIFO queue deletes only in time.
             let must_be_in_time = how.is_ack() && is_fifo(queue);
             let claims =
@@ -117,7 +119,7 @@ impl Call<'_> {
                     true => Err(invalid(
                         "the receipt handle has expired: its message is gone, is visible or has been received again",
                     )),
-                    false => check_granted(how, settled.remaining).map(|()| Record::new()),
+                    false => check_granted(how, settled.remaining),
                 };
             }
         }
