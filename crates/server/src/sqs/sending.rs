@@ -175,16 +175,20 @@ impl Call<'_> {
     async fn store(&self, queue: &str, messages: Vec<NewMessage>) -> Answer<Vec<Answer<Sent>>> {
         let commit_of =
             |messages: Vec<NewMessage>| Commit::new().send_batch(queue, messages).needing_queues();
-        let store =
-            async |commit: &Commit| self.caller.commit_unconfirmed(commit).await?.confirmed().await;
         let all = commit_of(messages);
-        match store(&all).await.map_err(Refusal::from) {
+        match self.caller.commit_unconfirmed(&all).await.map_err(Refusal::from) {
             Err(fault) if fault.kind == Kind::InvalidParameterValue => {}
-            sent => return Ok(sent?.into_iter().map(Ok).collect()),
+            sent => {
+                // The messages are freed before the wait for the disk, so that the next request can use
+                // their memory while it is still in the cache.
+                drop(all);
+                return Ok(sent?.confirmed().await?.into_iter().map(Ok).collect());
+            }
         }
+        let store = async |commit| self.caller.commit_unconfirmed(&commit).await?.confirmed().await;
         let mut answers = Vec::new();
         for (_, message) in all.into_sends() {
-            let sent = store(&commit_of(vec![message])).await;
+            let sent = store(commit_of(vec![message])).await;
             answers.push(sent.map(|mut sent| sent.remove(0)).map_err(Refusal::from));
         }
         Ok(answers)
