@@ -138,7 +138,7 @@ impl App {
         protocol: Protocol,
         caller: &Caller,
         (head, body): (&Parts, &Bytes),
-        signature: Option<&Signature>,
+        signature: Option<&Signature<'_>>,
     ) -> Response {
         let answer = async {
             let parameters = match protocol {

@@ -86,7 +86,10 @@ impl Output {
             Protocol::Json if entries.peek().is_none() => {}
             Protocol::Json => self.member(name, |out| {
                 out.record(|out| {
-                    entries.for_each(|(key, it)| out.member(key.as_ref(), |out| value(out, it)));
+                    for (key, entry) in entries {
+                        out.separate().out.text(key.as_ref()).raw(":");
+                        value(out, entry);
+                    }
                 });
             }),
         }
@@ -97,9 +100,10 @@ impl Output {
         self.map(["Attributes", "Attribute", "Name"], pairs, |out, value| out.string(&value));
     }
 
+    /// Writes a member. Its name is never a user's text, so it needs no escapes.
     pub fn member(&mut self, name: &str, value: impl FnOnce(&mut Self)) {
         match self.protocol {
-            Protocol::Json => _ = self.separate().out.text(name).raw(":"),
+            Protocol::Json => _ = self.separate().out.raw("\"").raw(name).raw("\":"),
             Protocol::Query => _ = self.out.raw("<").raw(name).raw(">"),
         }
         value(self);

@@ -1,5 +1,7 @@
 //! AWS's Signature Version 4, by which a request proves that its sender has an access key's secret.
 
+use std::borrow::Cow;
+
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use jiff::{SignedDuration, Timestamp};
@@ -21,20 +23,20 @@ const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
 
 /// What a request claims of its signature. A part that it lacks is empty, and fails verification.
 #[derive(Default)]
-pub struct Signature {
+pub struct Signature<'a> {
     /// The access key's id, a slash, and the scope: `DATE/REGION/sqs/aws4_request`.
-    credential: String,
-    signed_headers: String,
-    value: String,
-    date: String,
+    credential: Cow<'a, str>,
+    signed_headers: Cow<'a, str>,
+    value: Cow<'a, str>,
+    date: Cow<'a, str>,
     /// For a signed URL, how many seconds it lasts.
-    expires: String,
+    expires: Cow<'a, str>,
     /// Whether the signature is in the URL, and not in the `Authorization` header.
     pub is_in_url: bool,
 }
 
-impl Signature {
-    pub fn of(head: &Parts) -> Option<Self> {
+impl<'a> Signature<'a> {
+    pub fn of(head: &'a Parts) -> Option<Self> {
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
         let mut found = Self::default();
         if let Some(fields) =
@@ -48,12 +50,12 @@ impl Signature {
             return Some(found);
         }
         for (name, value) in query::pairs(head.uri.query()?.as_bytes()).flatten() {
-            found.set(name.strip_prefix("X-Amz-").unwrap_or_default(), &value);
+            found.set(name.strip_prefix("X-Amz-").unwrap_or_default(), value);
         }
         (!found.credential.is_empty()).then_some(Self { is_in_url: true, ..found })
     }
 
-    fn set(&mut self, name: &str, value: &str) {
+    fn set(&mut self, name: &str, value: impl Into<Cow<'a, str>>) {
         let field = match name {
             "Credential" => &mut self.credential,
             "SignedHeaders" => &mut self.signed_headers,

@@ -261,10 +261,20 @@ impl Entry {
             if keeps_lease && (extra.place, extra.expiry, extra.more_attempts) == rest {
                 return;
             }
-            let extra = Arc::make_mut(extra);
-            (extra.place, extra.expiry, extra.more_attempts) = rest;
-            if !keeps_lease {
-                extra.lease = lease;
+            let change = |extra: &mut Extra| {
+                (extra.place, extra.expiry, extra.more_attempts) = rest;
+                if !keeps_lease {
+                    extra.lease = lease;
+                }
+            };
+            match Arc::get_mut(extra) {
+                Some(own) => change(own),
+                // Messages that change together go on sharing, as a batch with a `ttl` does when it is leased.
+                None => {
+                    let mut copy = Extra::clone(extra);
+                    change(&mut copy);
+                    *extra = last.share(copy);
+                }
             }
             self.extra.take_if(|extra| !needs_extra && **extra == Extra::default());
         } else if needs_extra {
