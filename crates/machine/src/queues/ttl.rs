@@ -59,8 +59,9 @@ impl Machine {
                 .filter(|it| it.queue == number && !it.state.is_finished())?;
             let old = entry.expiry();
             let start = old.map_or(Some(cx.now), |old| old.from)?;
-            let new = expiry_under(ttl, start, self.first_due(slot).unwrap_or(start));
-            (new != old).then_some((slot, new))
+            let has_old_ttl = old != expiry_under(ttl, start, start);
+            let due = || self.first_due(slot).unwrap_or(start);
+            has_old_ttl.then(|| (slot, expiry_under(ttl, start, due())))
         });
         let changes: Vec<_> = changes.take(STEP).collect();
         let next = changes.get(STEP - 1).map_or(end, |(last, _)| last.0 + 1);

@@ -78,6 +78,15 @@ conformance! {
         assert!(letter.expires_at >= Some(letter.created_at + 2 * HOUR));
     }
 
+    async fn setting_the_same_ttl_again_changes_no_message(pond) {
+        pond.set(ttl(HOUR)).await;
+        let id = pond.put("job").await;
+        let job = pond.take().await;
+        pond.release(Q, [&job.receipt], 2 * HOUR).await.unwrap();
+        pond.set(ttl(HOUR)).await;
+        assert_eq!(life_of(&pond, &id).await, Some(HOUR));
+    }
+
     async fn messages_have_the_last_of_several_ttls_that_are_set_at_once(pond) {
         pond.set(ttl(HOUR)).await;
         let id = pond.send_batch(Q, vec![""; 300]).await.unwrap().remove(0).id;

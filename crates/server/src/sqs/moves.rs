@@ -232,7 +232,7 @@ impl Task {
             let target = self.destination.as_ref().or(job.headers.get(SOURCE_HEADER));
             by_target.entry(target.cloned()).or_default().push(job);
         }
-        // A target that refuses its messages does not keep the others from theirs.
+        // If one target refuses its messages, this step's other messages are still moved.
         let mut moved = Ok(Some(count));
         for (target, jobs) in by_target {
             let receipts = Claims::from(jobs.iter().map(|job| &job.receipt));

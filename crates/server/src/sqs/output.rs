@@ -16,7 +16,7 @@ pub struct Output {
     out: Out,
 }
 
-/// These write the members of a record. One that is empty is left out, since some clients fail on it.
+/// These write the members of a record. An empty text, list or map is left out, since some clients fail on it.
 impl Output {
     pub fn text(&mut self, name: &str, text: &str) {
         if !text.is_empty() {
@@ -121,7 +121,7 @@ impl Output {
     }
 }
 
-/// These write the value of a member, of a list's item or of a map's entry.
+/// These write a whole document, or the value of a member, of a list's item or of a map's entry.
 impl Output {
     /// Returns a document that is one record. In XML, its element is named `kind` and then `Response`.
     pub fn document(protocol: Protocol, kind: &str, members: impl FnOnce(&mut Self)) -> Vec<u8> {

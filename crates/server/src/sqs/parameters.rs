@@ -69,7 +69,7 @@ pub fn missing(name: &str) -> Refusal {
     Kind::MissingParameter.because(format!("the request must contain the parameter `{name}`"))
 }
 
-/// Text that is borrowed from the request, unless it has an escape. Serde copies an optional `Cow` always.
+/// Text that is borrowed from the request, unless it has an escape. Serde always copies an optional `Cow`.
 #[derive(Default, Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 

@@ -79,12 +79,18 @@ impl Postgres {
             return Ok(queue);
         }
         let name = &queue.name;
-        // The first round passes over locked jobs, so that an open transaction holds up no others.
+        let mut steps = self.run_long("select millpond._call_find_old_ttls($1)", &[name]).await?;
+        // The first round passes over locked jobs, so that an open transaction does not keep the other
+        // jobs from getting the `ttl`. The second waits for them.
         for skips_locked in [true, false] {
-            for step in self.run_long("select millpond._call_find_old_ttls($1)", &[name]).await? {
+            for step in std::mem::take(&mut steps) {
                 let sql = "select millpond._call_apply_ttl($1, $2, $3, $4)";
                 let identities: &str = step.get(0);
-                self.run_long(sql, &[LOCK_TIMEOUT, name, &identities, &skips_locked]).await?;
+                let rows =
+                    self.run_long(sql, &[LOCK_TIMEOUT, name, &identities, &skips_locked]).await?;
+                if !rows[0].get::<_, bool>(0) {
+                    steps.push(step);
+                }
             }
         }
         self.perform(ShowQueue::new(name)).await

@@ -197,7 +197,7 @@ begin
                     order by place)
                     union all
                     -- A share alone does not limit a key's leases, so this reads only the end of the line. That has all the
-                    -- messages on offer but old retries.
+                    -- messages on offer except old retries.
                     (select place, lane, token from messages
                     where queue_id = q.id and key = of_key and place >= _line_floor(lines, of_key) and state <> 'held'
                         and coalesce(q.key_concurrency, q.key_rate_limit) is null and q.key_share is not null

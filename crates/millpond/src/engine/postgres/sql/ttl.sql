@@ -46,9 +46,9 @@ create or replace function _first_due(m messages) returns bigint language sql im
         then case when m.extra ? 'following' then (m.extra -> 'not_before')::bigint else m.at end end;
 
 -- Gives the queue's `ttl` to those of the messages with these `identities` that still lack it. For one that had no `ttl`, it
--- counts from now. No expiry is set in the past, where it would lie below the floors.
+-- counts from now. No expiry is set in the past, where it would lie below the floors. Returns whether it has reached them all.
 create or replace function _call_apply_ttl(lock_timeout_ms integer, queue text, identities text, skips_locked boolean)
-returns void language plpgsql as $$
+returns boolean language plpgsql as $$
 declare
     q queues;
     now bigint;
@@ -72,4 +72,5 @@ begin
         ) counted)
     where m.ctid = any(rows) and _has_old_ttl(q, m);
     perform _note_change(q.id);
+    return cardinality(rows) = cardinality(identities::uuid[]);
 end $$;
