@@ -19,7 +19,8 @@ assert.equal((await client.sendMessageBatch({ QueueUrl, Entries })).Successful.l
 const heartbeat = new EventTarget();
 client.middlewareStack.add((next) => async (call) => {
   const reply = await next(call);
-  if (call.input.ReceiptHandle && call.input.VisibilityTimeout > 0) heartbeat.dispatchEvent(new Event("beat"));
+  if (call.input.ReceiptHandle && call.input.VisibilityTimeout > 0)
+    heartbeat.dispatchEvent(new Event("beat"));
   return reply;
 });
 const runs = [];
@@ -34,7 +35,8 @@ const consumer = Consumer.create({
   messageAttributeNames: ["All"],
   async handleMessage(message) {
     runs.push(message);
-    if (message.Body === names[0] && message.Attributes.ApproximateReceiveCount === "1") throw new Error("once");
+    if (message.Body === names[0] && message.Attributes.ApproximateReceiveCount === "1")
+      throw new Error("once");
     if (message.Body === names[1]) await once(heartbeat, "beat");
     return message;
   },
@@ -48,4 +50,7 @@ await once(consumer, "stopped");
 assert.deepEqual(runs.map((message) => message.Body).sort(), [names[0], ...names]);
 assert.deepEqual(runs[0].MessageAttributes, MessageAttributes);
 const { Attributes } = await client.getQueueAttributes({ QueueUrl, AttributeNames: ["All"] });
-assert.deepEqual([Attributes.ApproximateNumberOfMessages, Attributes.ApproximateNumberOfMessagesNotVisible], ["0", "0"]);
+assert.deepEqual(
+  [Attributes.ApproximateNumberOfMessages, Attributes.ApproximateNumberOfMessagesNotVisible],
+  ["0", "0"],
+);

@@ -65,7 +65,8 @@ export type GroupSettings = Optional<{
   deadLetterQueue: string;
 }>;
 
-const DURATIONS = /^(lease|timeout|delay|ttl|min|max|per|dedupeWindow|keep(Finished|Dead|Results)|retainFor)$/;
+const DURATIONS =
+  /^(lease|timeout|delay|ttl|min|max|per|dedupeWindow|keep(Finished|Dead|Results)|retainFor)$/;
 
 /** Returns settings with the server's names and units. The server refuses those that it does not know. */
 export function toWireSettings(settings: object): object {

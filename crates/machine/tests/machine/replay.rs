@@ -14,7 +14,8 @@ use crate::pond::{Pond, secs};
 static LONG_NAME: LazyLock<String> = LazyLock::new(|| "n".repeat(check::MAX_NAME_BYTES));
 const IDS: u8 = 20;
 /// Words from the errors for the invalid requests that a random history can make.
-const REFUSALS: [&str; 3] = ["wait for itself", "is not in bundle", "dead letters"];
+const REFUSALS: [&str; 4] =
+    ["no longer than the `delay` of queue", "wait for itself", "is not in bundle", "dead letters"];
 
 fn queues() -> [&'static str; 3] {
     ["jobs", "other", &LONG_NAME]

@@ -45,10 +45,10 @@ use crate::access::Caller;
 pub use address::PublicUrl;
 use address::{Addresses, queue_in};
 use output::Output;
+pub(crate) use output::Protocol;
 use parameters::{Parameters, required};
 use refusal::Answer;
 pub(crate) use refusal::Kind;
-pub(crate) use reply::Protocol;
 use reply::Reply;
 pub(crate) use signature::Signature;
 

@@ -5,11 +5,16 @@
 use millpond_core::json::fast::Out;
 
 use super::parameters::is_allowed;
-use super::reply::Protocol;
 
 /// Room for the reply to a batch of sends, so that most replies are never moved as they grow.
 const USUAL_BYTES: usize = 2048;
 const NAMESPACE: &str = "http://queue.amazonaws.com/doc/2012-11-05/";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protocol {
+    Json,
+    Query,
+}
 
 pub struct Output {
     protocol: Protocol,

@@ -5,17 +5,11 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::Response;
 
-use super::output::Output;
+use super::output::{Output, Protocol};
 use super::refusal::Refusal;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-amzn-requestid");
 const QUERY_ERROR: HeaderName = HeaderName::from_static("x-amzn-query-error");
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Protocol {
-    Json,
-    Query,
-}
 
 /// The response with an action's output, or `None` for an action that never has any.
 pub type Reply = Option<Response>;
