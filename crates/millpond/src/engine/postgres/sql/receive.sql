@@ -59,8 +59,11 @@ end $$;
 -- work that is due. If the scan was costly, it raises the floors, the points where later scans start.
 --
 -- Several receives can share a call. The result's positions are called seats, and `firsts` has each receive's first
--- seat. A job that may have crashed its last worker gets a receive to itself, whose other seats are null.
--- That is the `batching` suspects_alone. The core's `Batching` describes the others, mixed and runs.
+-- seat.
+--
+-- `batching` says which jobs can share a receive. With 'suspects_alone', a job that may have crashed its last worker gets a
+-- receive to itself, whose other seats are null. With 'mixed', it goes among the others. With 'runs' it does too, and a
+-- key's job brings the next jobs of that key along.
 create or replace function _choose(q queues, wanted bigint, is_broker boolean, firsts integer[] default '{1}',
     batching text default 'suspects_alone')
 returns tid[] language plpgsql as $$
